@@ -1,0 +1,35 @@
+"""attncheck: property-based correctness checks for attention kernels.
+
+Importing this package, and `backend`, needs only the standard library.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from attncheck.engine import check
+    from attncheck.harness.case import Case
+    from attncheck.harness.contract import backend
+    from attncheck.harness.errors import UsageError
+    from attncheck.harness.strategies import cases
+    from attncheck.harness.trial import Trial, invariant
+
+__version__ = "0.1.0"
+__all__ = ["Case", "Trial", "UsageError", "backend", "cases", "check", "invariant"]
+
+_HOMES = {
+    "check": "engine",
+    "Case": "harness.case",
+    "backend": "harness.contract",
+    "UsageError": "harness.errors",
+    "cases": "harness.strategies",
+    "Trial": "harness.trial",
+    "invariant": "harness.trial",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Every pytest run imports this package for its plugin, so nothing is loaded before it is used.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attncheck' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"attncheck.{_HOMES[name]}"), name)

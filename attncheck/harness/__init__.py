@@ -1,0 +1,1 @@
+"""Cases, the backend contract, the reference, the worker and the search. Imports no other part."""

@@ -1,0 +1,155 @@
+"""A Case: small, frozen data from which a call's tensors are built. Standard library only."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Dtype = Literal["float32", "float16", "bfloat16", "float64"]
+Storage = Literal["int8", "float8_e4m3fn"]
+Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "falling", "spike", "needle"]
+Values = Literal["normal", "one_hot", "index", "ones", "shifted", "tiny", "huge"]
+Upstream = Literal["normal", "ones", "one_column", "one_row"]
+Pattern = Literal[
+    "random", "last_only", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none"
+]
+MaskShape = Literal[
+    "bhqk", "b1qk", "1hqk", "11qk", "b11k", "bh1k", "1h1k", "111k", "hqk", "qk", "1k", "k", "bhq1", "q1"
+]
+Layout = Literal[
+    "contiguous",
+    "guarded",
+    "transposed",
+    "heads_first",
+    "packed",
+    "longer_buffer",
+    "wider_buffer",
+    "more_heads",
+    "misaligned",
+    "odd_rows",
+    "column_major",
+    "every_other",
+    "broadcast_batch",
+    "broadcast_heads",
+    "broadcast_length",
+    "broadcast_all",
+    "overlapping",
+    "huge_stride",
+]
+
+LAYOUT_FIELDS = ("q_layout", "k_layout", "v_layout", "mask_layout", "bias_layout", "dout_layout")
+CACHE_FIELDS = ("kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
+MAX_ELEMENTS = 2**28  # for one tensor, or the scores: 128k keys with 64 queries need an eighth of it
+
+
+@dataclass(frozen=True)
+class Case:
+    """Every default is the plainest value: the one that shrinking moves towards."""
+
+    __pydantic_config__ = {"extra": "forbid"}
+
+    batch: int = 1
+    q_heads: int = 1
+    kv_heads: int = 1
+    q_len: int = 1
+    kv_len: int = 1
+    head_dim: int = 1
+    v_dim: int | None = None  # None: the same as head_dim
+    dtype: Dtype = "float32"
+    variant: str | None = None
+
+    causal: bool = False
+    scale: float | None = None
+    window: tuple[int | None, int | None] | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: Literal["normal", "high", "low"] | None = None
+    dropout_p: float = 0.0
+    return_lse: bool = False
+    mask: Pattern | None = None
+    mask_shape: MaskShape = "bhqk"
+    bias: Literal["normal", "zero", "large", "sentinel"] | None = None
+    bias_holes: Pattern | None = None
+    bias_shape: MaskShape = "bhqk"
+    bias_float32: bool = False
+    key_mask: Literal["right", "left", "both", "empty_row"] | None = None
+    kv_lens: tuple[int, ...] | None = None  # after any append
+    empty_rows: bool = False  # False: every query is given a visible key
+
+    sequences: tuple[tuple[int, int], ...] | None = None  # packed: (queries, keys) of each
+    kv_starts: tuple[int, ...] | None = None
+    cache_rows: bool = False
+    page_size: int | None = None
+    shared_prefix: bool = False
+    append: bool = False
+    rotary: Literal["halves", "interleaved"] | None = None
+    rotary_partial: bool = False
+    storage: Storage | None = None
+    nan_slots: bool = False
+    steps: tuple[tuple[str, int, int], ...] | None = None  # an engine's life: (action, sequence, tokens)
+
+    grads: tuple[Literal["q", "k", "v", "bias"], ...] = ()
+    mode: Literal["default", "no_grad", "inference_mode"] = "default"
+
+    logits: Logits = "normal"
+    offset: float = 0.0  # added to every score, through q and k
+    values: Values = "normal"
+    upstream: Upstream = "normal"
+    q_layout: Layout = "contiguous"
+    k_layout: Layout = "contiguous"
+    v_layout: Layout = "contiguous"
+    mask_layout: Layout = "contiguous"
+    bias_layout: Layout = "contiguous"
+    dout_layout: Layout = "contiguous"
+    seed: int = 0
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def out_dim(self) -> int:
+        return self.v_dim or self.head_dim
+
+    @property
+    def uses_cache(self) -> bool:
+        return any(getattr(self, name) for name in CACHE_FIELDS)
+
+    @property
+    def scores(self) -> int:
+        return self.batch * self.q_heads * self.q_len * self.kv_len
+
+    @property
+    def elements(self) -> int:
+        """The size of the larger of q and k, or of v if that is wider."""
+        rows = max(self.q_heads * self.q_len, self.kv_heads * max(self.kv_len, self.page_size or 0))
+        return self.batch * rows * max(self.head_dim, self.out_dim)
+
+    def edit(self, **changes: Any) -> Case:
+        """A changed copy. `group` may be set, and is kept when `kv_heads` alone changes."""
+        if "group" in changes or ("kv_heads" in changes and "q_heads" not in changes):
+            changes["q_heads"] = changes.pop("group", self.group) * changes.get("kv_heads", self.kv_heads)
+        if unknown := changes.keys() - PLAIN.keys():
+            raise TypeError(f"a Case has no field {unknown.pop()!r}")
+        # Several times faster than dataclasses.replace, and the search edits cases all the time.
+        edited = object.__new__(Case)
+        edited.__dict__.update(self.__dict__, **changes)
+        return edited
+
+    def has(self, field: str) -> bool:
+        """Whether a field, or `group`, is off its plainest value."""
+        return bool(getattr(self, field) != PLAIN.get(field, 1))
+
+    def without(self, *names: str) -> Case:
+        return self.edit(**{name: PLAIN.get(name, 1) for name in names})
+
+    def brief(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, and always the sizes."""
+        sizes = ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "dtype")
+        return {name: value for name, value in vars(self).items() if name in sizes or self.has(name)}
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}".replace(" ", "") for name, value in self.brief().items())
+
+
+PLAIN: dict[str, Any] = asdict(Case())

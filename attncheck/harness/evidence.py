@@ -1,0 +1,82 @@
+"""How a backend failed, as data: the calls, and the claim about their results that did not hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from attncheck.harness.call import Call, Result
+from attncheck.harness.case import Case
+from attncheck.harness.dtypes import Array
+from attncheck.harness.measures import MEASURES
+
+Symptom = Literal["wrong", "nan", "error", "crash", "hang", "form", "mutated", "aliased", "reused"]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """`measure(results, output, **arguments)` is within `allowed` of `expected`, element by element."""
+
+    output: str
+    expected: Array
+    allowed: Array
+    measure: str = "output"
+    arguments: dict[str, Array] = field(default_factory=dict)
+    says: str = ""  # what is wrong if it fails; empty for plain agreement with the reference
+
+    def read(self, results: list[Result]) -> Array:
+        with np.errstate(all="ignore"):
+            arrays = [{name: x.astype(np.float64) for name, x in result.arrays.items()} for result in results[-3:]]
+            return MEASURES[self.measure](arrays, self.output, **self.arguments)
+
+
+def excess(got: Array, expected: Array, allowed: Array) -> Array:
+    """Error over bound for each element: above 1 is wrong, and an unexpected NaN is infinitely so."""
+    with np.errstate(all="ignore"):
+        ratio = np.abs(got - expected) / (allowed + 1e-300)
+        if np.isfinite(ratio.max(initial=0.0)):
+            return ratio
+        right = (got == expected) | (np.isnan(got) & np.isnan(expected)) | (allowed == np.inf)
+        return np.where(right, 0.0, np.where(np.isnan(ratio), np.inf, ratio))
+
+
+@dataclass(frozen=True)
+class Failure:
+    symptom: Symptom
+    message: str
+    calls: tuple[Call, ...]  # the last one failed
+    result: Result
+    claim: Claim | None = None
+    got: Array | None = None
+    empty_rows: bool = False
+
+    @property
+    def case(self) -> Case:
+        """What the failing call really had, which a property may have changed from its own case."""
+        return self.calls[-1].case.edit(empty_rows=self.empty_rows)
+
+    @property
+    def output(self) -> str:
+        return self.claim.output if self.claim else "out"
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        """Failures of different kinds are never taken for one another while shrinking."""
+        if self.claim:
+            return "values", ""
+        return self.symptom, self.result.where if self.symptom in ("error", "crash") else ""
+
+
+class Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Declined(Exception):
+    """The backend would not take the case."""
+
+
+class Unchecked(Exception):
+    """The case ran, but could show nothing."""

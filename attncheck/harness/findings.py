@@ -1,0 +1,186 @@
+"""The data model of a run. Every report is a view of it, and `report.json` is the thing itself."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from attncheck.harness.case import MAX_ELEMENTS, Case
+from attncheck.harness.evidence import Symptom
+from attncheck.harness.trigger import Trigger
+
+
+class Status(IntEnum):
+    """The exit statuses; they are pytest's own numbers."""
+
+    PASSED = 0
+    FINDINGS = 1
+    INTERRUPTED = 2
+    INCOMPLETE = 3
+    USAGE = 4
+    NOTHING_CHECKED = 5
+
+
+def _open_windows(data: Any) -> Any:
+    """TOML has no null, so an unbounded side of a window is written "none"."""
+    if isinstance(data, dict) and isinstance(data.get("window"), list):
+        return data | {"window": [None if side == "none" else side for side in data["window"]]}
+    return data
+
+
+def _within_limits(case: Case) -> Case:
+    for name in ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "out_dim"):
+        if getattr(case, name) < 1:
+            raise ValueError(f"{name} must be at least 1")
+    counts = [*(case.kv_lens or ()), *(case.kv_starts or ()), *(side or 0 for side in case.window or ())]
+    counts += [*(n for pair in case.sequences or () for n in pair), *(step[2] for step in case.steps or ())]
+    if min([case.seed, case.page_size or 0, *counts]) < 0:
+        raise ValueError("seed, page_size, window, kv_lens, kv_starts, sequences and steps cannot be negative")
+    if case.q_heads % case.kv_heads:
+        raise ValueError("q_heads must be a multiple of kv_heads")
+    if not 0 <= case.dropout_p < 1 or (case.softcap is not None and not case.softcap > 0):
+        raise ValueError("dropout_p must be from 0 to below 1, and softcap above 0")
+    tokens = sum(max(item[-2:]) for item in case.sequences or case.steps or ())
+    if max(case.scores, case.elements, tokens**2) > MAX_ELEMENTS:
+        raise ValueError(f"the case is past the size limit of {MAX_ELEMENTS:,} scores, or elements in a tensor")
+    return case
+
+
+CheckedCase = Annotated[Case, BeforeValidator(_open_windows), AfterValidator(_within_limits)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", ser_json_inf_nan="strings", defer_build=True)
+
+
+class Grid(Record):
+    """A corner of one head's matrix, for showing."""
+
+    title: str
+    first_row: int
+    first_column: int
+    cells: list[list[float]]
+
+
+class Finding(Record):
+    id: str = Field(pattern=r"^[\w-]+$")
+    backend: str
+    property: str
+    also: list[str] = []  # the other properties that the same fault breaks
+    diagnosis: str
+    cause: str | None = None  # the rival explanation that fits, if one does
+    trigger: Trigger = {}
+    symptom: Symptom
+    output: str
+    message: str
+    case: CheckedCase
+    needs_property: str | None = None  # set if plain agreement with the reference does not show it
+    tries: int = Field(1, ge=1, le=10_000)
+    earlier_calls: int = 0
+    versions: dict[str, str] = {}
+    device: str = ""
+    kernels: list[str] = []
+    grids: list[Grid] = []
+    meets_model: bool | None = None
+    repro: str = ""
+    reproduced: bool | None = None  # whether the script failed when it was run
+    seconds_to_find: float = 0.0
+    seconds_to_explain: float = 0.0
+    files: dict[str, bytes] = Field({}, exclude=True)  # the rest of its folder
+
+
+class Tally(Record):
+    reason: str = ""  # why the property holds
+    note: bool = False
+    unsupported: str | None = None
+    checked: int = 0
+    failed: int = 0
+    known: int = 0
+    declined: dict[str, int] = {}
+    unchecked: dict[str, int] = {}
+    remark: str | None = None  # what a note saw
+
+
+class Known(Record):
+    id: str
+    summary: str
+    hits: int = 0
+    stale: bool = False  # its witness no longer fails
+
+
+class Reach(Record):
+    reached: list[str]
+    missed: list[str]
+
+
+class Run(Record):
+    backend: str
+    versions: dict[str, str] = {}
+    device: str = ""
+    hardware: str = ""
+    kernels: list[str] = []
+    shards: list[str] = []
+    seconds: float = 0.0
+    peak: float = 0.0  # of error over bound, among the cases that passed
+    properties: dict[str, Tally] = {}
+    known: list[Known] = []
+    coverage: dict[str, Reach] = {}
+    remarks: list[str] = []
+    problem: str | None = None  # why this run is no verdict
+    interrupted: bool = False
+
+    @property
+    def checked(self) -> int:
+        return sum(tally.checked for tally in self.properties.values() if not tally.note)
+
+
+class Change(Record):
+    kind: Literal[
+        "new fault", "support lost", "note worse", "drift", "fixed", "support gained", "note better",
+        "other kernel", "in both",
+    ]  # fmt: skip
+    summary: str
+    finding: str | None = None
+    fails: bool = False
+    accepted: bool = False
+    entry: str = ""  # the ledger text that accepts it
+
+
+class Drift(Record):
+    compared: int = 0
+    bit_equal: int = 0
+    old_peak: float = 0.0
+    new_peak: float = 0.0
+
+
+class Gate(Record):
+    old: Run
+    new: Run
+    changes: list[Change] = []
+    drift: dict[str, Drift] = {}
+
+
+class Report(Record):
+    format: Literal[1] = 1
+    attncheck: str
+    seed: int
+    profile: str
+    model: str | None = None
+    runs: list[Run] = []
+    findings: list[Finding] = []
+    gate: Gate | None = None
+    missing_shards: list[str] = []
+
+    @property
+    def status(self) -> Status:
+        if any(run.interrupted for run in self.runs):
+            return Status.INTERRUPTED
+        if any(change.fails for change in self.gate.changes) if self.gate else self.findings:
+            return Status.FINDINGS
+        if self.missing_shards:
+            return Status.INCOMPLETE
+        if not self.runs or any(run.problem for run in self.runs):
+            return Status.NOTHING_CHECKED
+        return Status.PASSED

@@ -1,0 +1,95 @@
+"""From one failure to a Fault: repeat it, shrink it, find its trigger and name its cause."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from attncheck.harness.diagnosis import Explanation, explain, locate_error
+from attncheck.harness.evidence import Failure
+from attncheck.harness.isolate import find_trigger, in_words
+from attncheck.harness.lab import Lab, Reproducer
+from attncheck.harness.shrink import Shrinker
+from attncheck.harness.subject import Step, Subject
+from attncheck.harness.trigger import Trigger, family
+
+LIMIT_ADVICE = "If this input is outside the backend's limits, declare them: @attncheck.backend(dtypes=[...], "
+LIMIT_ADVICE += "head_dims=[...], accepts=...), or raise NotImplementedError"
+
+
+@dataclass(eq=False)
+class Fault:
+    known: Reproducer
+    found_by: str
+    place: str
+    trigger: Trigger | None = None  # None until it has been looked for
+    explanation: Explanation | None = None
+    routes: list[Trigger] = field(default_factory=list)  # every trigger seen to lead to it
+    breaks: set[str] = field(default_factory=set)
+    seconds_to_find: float = 0.0
+    seconds_to_explain: float = 0.0
+
+    @property
+    def failure(self) -> Failure:
+        return self.known.failure
+
+    @property
+    def diagnosis(self) -> str:
+        known, symptom = self.known, self.failure.symptom
+        subject = {"error": "the backend raises ", "crash": "the backend ", "hang": "the backend "}.get(symptom, "")
+        what = self.explanation.sentence if self.explanation else subject + self.place
+        when = [in_words(self.trigger or {})]
+        if known.before:
+            when.append(f"only after {len(known.before)} earlier call{'s' * (len(known.before) > 1)}")
+        if known.tries > 1:
+            when.append("not on every call")
+        if not known.confirmed:
+            when.append("seen once, and not when repeated")
+        sentence = "; ".join(filter(None, [what.rstrip("."), *when])) + "."
+        sentence = sentence[0].upper() + sentence[1:] if sentence.startswith(("the", "a ", "every", "each", "key ")) else sentence
+        return f"{sentence} {LIMIT_ADVICE}." if symptom == "error" else sentence
+
+    def is_same_as(self, other: Fault) -> bool:
+        """Both are minimal, so every trait of a trigger is one whose removal cures that case."""
+        if self.explanation and other.explanation:
+            ignored = self.explanation.cause == "option_ignored"
+            return self.explanation[:: 1 if ignored else 2] == other.explanation[:: 1 if ignored else 2]
+        if self.failure.kind[0] != other.failure.kind[0]:
+            return False
+        if self.failure.kind[1]:  # the line that raised, or the signal
+            if self.failure.symptom == "error" or self.failure.kind != other.failure.kind:
+                return self.failure.kind == other.failure.kind
+        if (self.known.before or not self.known.confirmed) and (other.known.before or not other.known.confirmed):
+            return True
+        if " on rows " in self.place and self.place.partition(" on rows ")[2] == other.place.partition(" on rows ")[2]:
+            return True
+        mine, theirs = (family(fault.trigger or {}) for fault in (self, other))
+        if mine & theirs & {"empty_rows", "extreme_scores"}:
+            return True
+        return mine <= theirs or theirs <= mine
+
+
+def investigate(
+    subject: Subject, fault: Fault, history: Sequence[Step], seconds: float, is_other: Callable[[Step, Failure], bool]
+) -> None:
+    """Fills the fault in stage by stage, so that an interruption keeps what is known so far."""
+    lab = Lab(subject, seconds / 2, is_other)
+    subject.impatient = fault.failure.symptom == "hang"
+    try:
+        start = fault.known = lab.stabilise(fault.known.step, fault.failure, history)
+        if not start.confirmed:
+            fault.trigger = {}
+            return
+        lab.allow(seconds)
+        shrunk = Shrinker(lab, start).run()
+        # State that earlier experiments left behind may be what failed.
+        if shrunk.failure.symptom != "hang" and not lab.retry(replace(shrunk, fresh=True)):
+            lab.allow(seconds)
+            shrunk = Shrinker(lab, replace(start, fresh=True)).run()
+        fault.known, fault.place = shrunk, locate_error(shrunk.failure, subject.spec)
+        lab.allow(seconds / 2)
+        fault.trigger = find_trigger(lab, shrunk)
+        lab.allow(seconds / 2)
+        fault.explanation = explain(lab, shrunk)
+    finally:
+        subject.impatient = False

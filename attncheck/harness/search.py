@@ -1,0 +1,171 @@
+"""One search for one backend: all the selected properties, interleaved under one budget."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from attncheck.harness.coverage import Coverage
+from attncheck.harness.evidence import Failure
+from attncheck.harness.findings import Known, Run, Tally
+from attncheck.harness.investigation import Fault
+from attncheck.harness.ledger import Entry
+from attncheck.harness.schedule import Schedule
+from attncheck.harness.settings import Settings
+from attncheck.harness.subject import Outcome, Step, Subject
+from attncheck.harness.trial import Property, by_name
+from attncheck.harness.triage import MOST_FAULTS, Triage
+
+CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
+MOST_REASONS = 12
+
+
+class Search:
+    def __init__(
+        self,
+        subject: Subject,
+        properties: Sequence[Property],
+        settings: Settings,
+        entries: Sequence[Entry] = (),
+        stop_at_first: bool = False,
+        progress: Callable[[str], object] | None = None,
+    ) -> None:
+        self.subject, self.settings, self.entries = subject, settings, entries
+        self.stop_at_first, self.progress = stop_at_first, progress
+        self.tallies = {
+            each.name: Tally(reason=each.reason, note=each.note, unsupported=each.unsupported(subject.spec))
+            for each in properties
+        }
+        self.properties = [each for each in properties if not self.tallies[each.name].unsupported]
+        focus = settings.workload.focus if settings.workload else None
+        regular = [each for each in self.properties if each.weight]
+        self.schedule = Schedule(regular, subject.spec, f"{settings.seed} {settings.shard}", focus)
+        self.triage = Triage(subject, entries, settings.shrink_seconds)
+        self.coverage = Coverage(subject.spec)
+        self.stale: set[str] = set()
+        self.peak, self.steps = 0.0, 0
+        self.started = time.monotonic()
+        self.warm_up = 0.0
+
+    @property
+    def elapsed(self) -> float:
+        """Search time. Start-up and compiling are on top of it, and so is shrinking, up to a limit."""
+        shrinking = min(self.triage.seconds, 3 * self.settings.shrink_seconds)
+        return time.monotonic() - self.started - shrinking - self.warm_up
+
+    @property
+    def done(self) -> bool:
+        return len(self.triage.faults) >= (1 if self.stop_at_first else MOST_FAULTS)
+
+    def run(self, first: Sequence[Step] = ()) -> None:
+        for step in first:
+            if not self.done:
+                self.take(step)
+        self._check_witnesses()
+        self.warm_up = self.elapsed
+        next_progress = 10.0
+        for step in self._steps():
+            outcome = self.take(step) if step else None
+            refused = outcome and (outcome.status == "declined" or (outcome.failure and not outcome.failure.claim))
+            self.schedule.report(accepted=not refused)
+            if self.progress and self.elapsed > next_progress:
+                next_progress += max(10.0, self.settings.search_seconds / 10)
+                self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")
+
+    def _steps(self) -> Iterator[Step | None]:
+        while self.schedule.queue and self.elapsed < self.settings.search_seconds and not self.done:
+            yield self.schedule.next()
+        # However slow the backend, every property gets a case. Those of weight 0 may harm it, and come last.
+        for each in sorted(self.properties, key=lambda each: not each.weight):
+            tally = self.tallies[each.name]
+            for _ in range(CATCH_UP_TRIES):
+                if not (tally.checked or tally.failed or self.done):
+                    yield self.schedule.next(each)
+
+    def take(self, step: Step) -> Outcome | None:
+        tally = self.tallies.setdefault(step.property.name, Tally())
+        steered = self.triage.steer(step)
+        if steered is None:
+            _count(tally.unchecked, "it would repeat a crash or hang")
+            return None
+        step = steered
+        if not self.subject.pace.affordable(step.case, min(self.settings.search_seconds, self.settings.timeout) / 8):
+            _count(tally.unchecked, "too large for this backend's pace")
+            return None
+        self.steps += 1
+        self.subject.tracing = self.steps & (self.steps - 1) == 0 and self.steps >= 16
+        outcome = self.attempt(step)
+        self.subject.tracing = False
+        if outcome.failure and step.property.note:
+            self._note(tally, step, outcome.failure)
+        elif outcome.failure:
+            self.failed(tally, step, outcome.failure)
+        elif outcome.status == "passed" and outcome.trial:
+            tally.checked += 1
+            self.peak = max(self.peak, outcome.trial.peak)
+            self.coverage.add(step.case)
+        else:
+            _count(tally.declined if outcome.status == "declined" else tally.unchecked, outcome.reason)
+        self.triage.history.append(step)
+        return outcome
+
+    def attempt(self, step: Step) -> Outcome:
+        return self.subject.attempt(step)
+
+    def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
+        seen_at = self.elapsed
+        verdict = self.triage.settle(step, failure)
+        if isinstance(verdict, Fault):
+            tally.failed += 1
+            verdict.seconds_to_find = verdict.seconds_to_find or seen_at
+        else:
+            tally.known += 1
+
+    def _note(self, tally: Tally, step: Step, failure: Failure) -> None:
+        if is_remark(step, failure):
+            tally.checked += 1
+            tally.remark = tally.remark or failure.message.partition(": ")[0]
+        else:
+            _count(tally.unchecked, "the case breaks another property")
+
+    def _check_witnesses(self) -> None:
+        for entry in self.entries:
+            chosen = by_name(self.properties, entry.property)
+            case = chosen.adapt(entry.witness, self.subject.spec) if chosen and entry.witness else None
+            if not (chosen and case) or (entry.witness and self.subject.refuses(entry.witness)):
+                continue
+            outcome = self.subject.attempt(Step(chosen, case))
+            if outcome.failure:
+                self.triage.settle(Step(chosen, case), outcome.failure)
+            elif outcome.status == "passed":
+                self.stale.add(entry.id)
+
+    def summary(self) -> Run:
+        subject, hits = self.subject, self.triage.hits
+        return Run(
+            backend=subject.target.name,
+            versions=subject.description.versions,
+            device=subject.description.device,
+            hardware=subject.description.hardware,
+            kernels=subject.kernel_names(),
+            shards=[self.settings.shard],
+            seconds=round(self.elapsed, 2),
+            peak=round(self.peak, 4),
+            properties=self.tallies,
+            known=[
+                Known(id=entry.id, summary=entry.summary, hits=hits[entry.id], stale=entry.id in self.stale)
+                for entry in self.entries
+                if hits[entry.id] or entry.id in self.stale
+            ],
+            coverage=self.coverage.summary(),
+        )
+
+
+def is_remark(step: Step, failure: Failure) -> bool:
+    """Whether a note's failure is the note's own, and not some fault that its case happened to meet."""
+    return bool(failure.claim and failure.claim.says) or (not step.property.weight and len(failure.calls) > 1)
+
+
+def _count(reasons: dict[str, int], reason: str) -> None:
+    reason = reason if reason in reasons or len(reasons) < MOST_REASONS else "other reasons"
+    reasons[reason] = reasons.get(reason, 0) + 1

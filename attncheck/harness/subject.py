@@ -1,0 +1,91 @@
+"""A backend under test: tries one property on one case, and says how that went."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from attncheck.harness.call import Call, Result
+from attncheck.harness.case import Case
+from attncheck.harness.conventions import present, swapped
+from attncheck.harness.evidence import Declined, Failed, Failure, Unchecked
+from attncheck.harness.limits import refusal
+from attncheck.harness.pace import Pace
+from attncheck.harness.runner import Runner, Target
+from attncheck.harness.trial import Property, Trial
+
+
+class Step(NamedTuple):
+    property: Property
+    case: Case
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["passed", "failed", "declined", "unchecked"]
+    reason: str = ""
+    failure: Failure | None = None
+    trial: Trial | None = None
+
+
+class Subject:
+    def __init__(self, target: Target, runner: Runner, timeout: float) -> None:
+        self.target, self.runner, self.timeout = target, runner, timeout
+        self.description = runner.describe()
+        self.spec = self.description.spec
+        self.pace = Pace()
+        self.returned = 0  # calls that came back with a result
+        self.differentiable = False
+        self.tracing = False
+        self.impatient = False  # while shrinking a hang, a call gets a multiple of its usual time
+        self.kernels: set[str] = set()
+
+    def attempt(self, step: Step) -> Outcome:
+        trial = Trial(step.case, self.spec, self.execute, self.description.device)
+        try:
+            step.property.check(trial)
+        except Declined as reason:
+            return Outcome("declined", str(reason))
+        except Unchecked as reason:
+            return Outcome("unchecked", str(reason))
+        except Failed as failed:
+            return Outcome("failed", failed.failure.message, failed.failure, trial)
+        if not trial.sharp:
+            return Outcome("unchecked", "the bound is too wide to show anything", trial=trial)
+        return Outcome("passed", trial=trial)
+
+    def restart(self) -> None:
+        self.runner.restart()
+
+    def kernel_names(self, traced: list[str] | None = None) -> list[str]:
+        """What the backend says of itself, and the torch operators that were seen to run."""
+        return [*filter(None, [self.spec.kernel]), *sorted(self.kernels if traced is None else traced)]
+
+    def refuses(self, case: Case) -> str | None:
+        """Why the backend's declarations rule a case out. The search's own cases need only the predicate."""
+        return refusal(case, self.spec) or self.predicate_refuses(case)
+
+    def predicate_refuses(self, case: Case) -> str | None:
+        return self.runner.ask("refuses", case) if self.description.has_predicate else None
+
+    def execute(self, call: Call, first: bool = True) -> Result:
+        """Makes one call, and gives its arrays back in the contract's layout."""
+        if reason := self.predicate_refuses(call.case):
+            return Result("declined", reason)
+        request = present(call, self.spec)._replace(first=first, trace=self.tracing)
+        timeout = min(self.timeout, 0.5 + 10 * self.pace.estimate(call.case)) if self.impatient else self.timeout
+        result = self.runner.execute(request, timeout)
+        self.differentiable |= result.differentiable
+        if result.status == "error" and request.grads and not self.differentiable:
+            # `.numpy()` and the like raise on such inputs; a backend without a backward pass may do that.
+            forward_only = self.runner.execute(request._replace(grads=()), timeout)
+            result = forward_only if forward_only.status == "ok" else result
+        if result.status == "hang":
+            result.message = f"did not return within {self.timeout:g} s"
+        if result.status not in ("ok", "form"):
+            return result
+        self.returned += 1
+        self.pace.record(call.case, result.seconds)
+        self.kernels.update(result.kernels)
+        arrays = {name: swapped(name, x, self.spec) if x.ndim == 4 else x for name, x in result.arrays.items()}
+        return replace(result, arrays=arrays)

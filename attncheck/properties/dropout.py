@@ -1,0 +1,116 @@
+"""Dropout. A one-hot V shows which weights were dropped, so no knowledge of the generator is needed."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from attncheck.harness.bound import Arithmetic
+from attncheck.harness.build import build
+from attncheck.harness.call import Call
+from attncheck.harness.dtypes import Array
+from attncheck.harness.evidence import Declined
+from attncheck.harness.expected import Range
+from attncheck.harness.limits import fit
+from attncheck.harness.trial import Trial, invariant
+
+READOUT = {"values": "one_hot", "v_layout": "contiguous"}
+NOT_NOW = ["return_lse", "offset", "nan_slots"]
+FALSE_ALARM_ODDS = 1e-12  # for each statistical test
+
+
+@invariant(supported=lambda s: "dropout_p" in s.keywords, weight=0.2)
+def dropout_off(t: Trial) -> None:
+    """With p = 0 nothing is dropped or scaled."""
+    call = t.call.changed(dropout_p=0.0)
+    t.judge(call, t.run(call))
+
+
+def _if_kept(t: Trial, call: Call) -> Range:
+    expected = t.expected(call, grads=False)
+    if expected.overflows:
+        t.skip("q.k overflows the dtype, which the contract leaves open")
+    value, allowed = expected.ranges["out"]
+    u = Arithmetic.of(t.case.dtype, t.spec).u
+    return Range(value / (1 - t.case.dropout_p), (allowed + 2 * u * value) / (1 - t.case.dropout_p))
+
+
+@invariant(uses=["dropout_p"], fixes=READOUT, without=[*NOT_NOW, "grads"])
+def dropout_scaling(t: Trial) -> None:
+    """Each weight is 0 or its value over 1 - p, and the same seed drops the same ones."""
+    value, allowed = _if_kept(t, t.call)
+    t.run()
+    t.claim("a kept weight is not scaled by 1 / (1 - p)", value, allowed, measure="kept_weights", if_kept=value)
+    t.run()
+    t.claim("the same seed drops other weights", 0.0, 2 * allowed, measure="change")
+
+
+def _tolerance(count: int) -> float:
+    """Hoeffding's inequality, and room for a rate rounded to 8 bits."""
+    return math.sqrt(math.log(2 / FALSE_ALARM_ODDS) / (2 * count)) + 1 / 128
+
+
+@invariant(
+    uses=["dropout_p"],
+    fixes=READOUT | {"logits": "zero"},
+    without=[*NOT_NOW, "grads", "bias", "alibi", "sinks"],
+    weight=0.6,
+)
+def dropout_rate(t: Trial) -> None:
+    """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
+    sizes = {"batch": 2, "q_len": 32, "kv_len": 64, "head_dim": 64}
+    large = fit(t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()}), t.spec)
+    call = build(fit(large.edit(kv_heads=min(2, large.kv_heads), group=min(2, large.group)), t.spec), t.spec)
+    value, allowed = _if_kept(t, call)
+    counted, p = value > 2 * allowed, t.case.dropout_p
+    if counted.sum() < 500:
+        t.skip("too few visible weights for a statistical test")
+    t.run(call)
+    says = "the share of dropped weights is not p"
+    t.claim(says, p, _tolerance(counted.sum()), measure="dropped_share", counted=counted)
+
+    def independent(of: str, first: Array, second: Array, back: int = 0) -> None:
+        both = counted.ravel()[first.ravel()] & counted.ravel()[second.ravel()]
+        if both.sum() >= 250:
+            pairs = {"first": first.ravel()[both], "second": second.ravel()[both], "back": np.array(back)}
+            says, share = f"the dropout mask repeats across {of}", p * p + (1 - p) ** 2
+            t.claim(says, share, _tolerance(both.sum()), measure="same_fate_share", **pairs)
+
+    index = np.arange(counted.size).reshape(counted.shape)
+    for axis, role in enumerate(("batch rows", "heads", "queries", "keys")):
+        for distance in (1, 16, 32, 64):
+            along = np.arange(index.shape[axis] - distance)
+            along = along[along // distance % 2 == 0]  # disjoint pairs
+            independent(role, index.take(along, axis), index.take(along + distance, axis))
+    t.run(replace(call, case=call.case.edit(seed=call.case.seed + 1)))
+    independent("seeds", index, index, back=1)
+
+
+@invariant(
+    uses=["dropout_p", "grads"],
+    fixes=READOUT | {"group": 1},
+    without=[*NOT_NOW, "softcap", "kv_lens"],
+    supported=lambda s: not s.approximate,
+)
+def dropout_backward(t: Trial) -> None:
+    """Backward drops the weights that forward dropped, so the gradients follow from the output."""
+    expected, result = t.expected(), t.run()
+    if not result.differentiable:
+        raise Declined("the output has no grad_fn")
+    p = expected.problem
+    if expected.overflows or not all(f"d{name}" in expected.ranges for name in t.case.grads):
+        t.skip("the case is outside the contract")
+    known = {"v": p.v, "dout": p.dout}
+    # Whichever weights are dropped, no term is larger than with all kept and an upstream of one sign.
+    worst = t.expected(t.call.changed(dout=abs(t.call["dout"]))).ranges
+    arguments = {
+        "q": known | {"weights": expected.weights, "scaled_k": p.k * p.scale},
+        "k": known | {"weights": expected.weights, "scaled_q": p.q * p.scale},
+        "v": known,
+    }
+    for name in sorted(set(t.case.grads) - {"bias"}):
+        allowed = 4 * worst[f"d{name}"].allowed / (1 - t.case.dropout_p)
+        if name == "v":
+            allowed = p.v.swapaxes(-1, -2) @ allowed.clip(None, 1e30)
+        says = f"d{name} does not follow from the weights that forward kept"
+        t.claim(says, 0.0, allowed, f"d{name}", f"d{name}_against_forward_mask", **arguments[name])

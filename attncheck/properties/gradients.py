@@ -1,0 +1,52 @@
+"""The backward pass. Each of these holds the gradients to the reference, on the cases that show its fault."""
+
+from attncheck.harness.contract import Spec
+from attncheck.harness.evidence import Declined
+from attncheck.harness.trial import Trial, invariant
+
+
+def _run_backward(t: Trial) -> None:
+    if not t.run().differentiable:
+        raise Declined("the output has no grad_fn")
+
+
+def _exact(spec: Spec) -> bool:
+    return not spec.approximate
+
+
+@invariant(uses=["grads"], supported=_exact, weight=6)
+def gradients(t: Trial) -> None:
+    """dq, dk, dv and dbias are within the forward bound pushed through the backward formulas."""
+    _run_backward(t)
+
+
+@invariant(
+    uses=["grads"],
+    any_of=["kv_lens", "key_mask", "mask", "window"],
+    when=lambda c: {"k", "v"} & set(c.grads),
+    supported=_exact,
+)
+def hidden_key_gradients(t: Trial) -> None:
+    """A key that no query sees enters no product, so its gradients are exactly 0."""
+    if t.expected().problem.visible.any(2).all():
+        t.skip("the case hides no key from every query")
+    _run_backward(t)
+
+
+@invariant(uses=["grads", "group"], when=lambda c: {"k", "v"} & set(c.grads), supported=_exact)
+def gqa_gradients(t: Trial) -> None:
+    """A KV head's gradient is the sum over the query heads that read it."""
+    _run_backward(t)
+
+
+@invariant(
+    uses=["grads"],
+    any_of=["mask", "bias", "kv_lens", "key_mask", "causal", "window"],
+    fixes={"empty_rows": True},
+    supported=lambda s: _exact(s) and s.empty_rows == "zero",
+)
+def empty_row_gradients(t: Trial) -> None:
+    """A row with no visible key is constant, so it adds 0 to every gradient, and never NaN."""
+    if not t.expected().empty_rows:
+        t.skip("the case has no fully masked row")
+    _run_backward(t)

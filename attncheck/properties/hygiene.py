@@ -1,0 +1,70 @@
+"""What a call may not do beside its answer. The first three are checked on every call of every property."""
+
+import numpy as np
+
+from attncheck.harness.build import build
+from attncheck.harness.case import LAYOUT_FIELDS
+from attncheck.harness.layouts import ALIASED
+from attncheck.harness.limits import fit
+from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
+
+
+@invariant(owns=("mutated",), weight=0.2)
+def inputs_unchanged(t: Trial) -> None:
+    """A call writes to no input, and to no memory beside one."""
+    t.run()
+
+
+@invariant(owns=("form",), weight=0.2)
+def output_form(t: Trial) -> None:
+    """The output has the contract's shape, q's dtype and q's device."""
+    t.run()
+
+
+@invariant(owns=("aliased", "reused"), weight=0.5)
+def fresh_outputs(t: Trial) -> None:
+    """An output is new memory: no input's, and none that a later call writes to."""
+    t.run()
+    t.run(build(t.case.edit(seed=t.case.seed + 1), t.spec))
+
+
+@invariant(weight=1.5)
+def no_history(t: Trial) -> None:
+    """A call gives the same whatever came before, even a call that differs in one thing only."""
+    case = t.case
+    dtype = t.spec.dtypes[t.rng.integers(len(t.spec.dtypes))]
+    options = [name for name in ("causal", "scale", "window", "softcap", "kv_lens", "alibi") if case.has(name)]
+    siblings = [case.without(name) for name in options] + [case.edit(seed=case.seed + 1), case.edit(dtype=dtype)]
+    siblings += [case.edit(**{name: getattr(case, name) + 1}) for name in ("q_len", "kv_len", "head_dim")]
+    t.run(build(fit(siblings[t.rng.integers(len(siblings))], t.spec), t.spec))
+    t.run()
+
+
+@invariant(any_of=LAYOUT_FIELDS[:3], when=lambda c: c.q_layout != "guarded", supported=lambda s: not s.contiguous, weight=3)
+def strides(t: Trial) -> None:
+    """Strides say where the values lie and nothing else."""
+    t.run()
+
+
+@invariant(fixes=dict.fromkeys(LAYOUT_FIELDS[:3], "guarded"), supported=lambda s: "guarded" in s.layouts, weight=2)
+def outside_memory(t: Trial) -> None:
+    """The memory round q, k and v holds NaN, which shows in the output even if it is read with weight 0."""
+    t.run()
+
+
+@invariant(without=[*PACKED_OR_CACHED, "grads", "return_lse", "offset"], when=lambda c: c.scale != 0)
+def nan_propagates(t: Trial) -> None:
+    """NaN in a query, or in a visible key or value, makes the outputs that depend on it NaN."""
+    expected, name = t.expected(), "qkv"[t.case.seed % 3]
+    if t.call.rows is not None or t.call.tensors[name].layout in ALIASED or not expected.problem.visible.any():
+        t.skip("the case has no visible element of its own to spoil")
+    candidates = np.argwhere(expected.problem.visible)
+    b, h, i, j = candidates[t.rng.integers(len(candidates))]
+    spoilt = t.call[name].copy()
+    spoilt[(b, h, i, 0) if name == "q" else (b, h // t.case.group, j, 0)] = np.nan
+    if name == "v" and expected.weights[b, h, i, j] < 2**-10:
+        t.skip("a weight this small may be skipped")
+    t.run(t.call.changed(**{name: spoilt}), judge=False)
+    allowed = np.full(expected.ranges["out"].value.shape, np.inf)
+    allowed[b, h, i, 0] = 0
+    t.claim(f"NaN in a visible element of {name} is swallowed", 1.0, allowed, measure="is_nan")
