@@ -53,6 +53,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "layouts": get_args(Layout),
     "mask_shapes": get_args(MaskShape),
     "storages": get_args(Storage),
+    "without": KEYWORDS,
 }
 
 
@@ -92,7 +93,8 @@ class Spec:
     page_sizes: tuple[int, ...] = (16, 1, 2, 3, 8, 32, 64, 256)
     storages: tuple[str, ...] = get_args(Storage)
     variants: tuple[str, ...] = ()
-    few_shapes: bool = False
+    compiles: bool = False
+    without: tuple[str, ...] = ()
     accepts: Callable[[Case], object] | None = None
 
     setup: Callable[[], object] | None = None
@@ -121,9 +123,11 @@ class Description:
 
     spec: Spec
     has_predicate: bool
+    has_setup: bool
     versions: dict[str, str]
     device: str
     hardware: str
+    gpus: int
 
 
 DECLARATIONS = tuple(field.name for field in fields(Spec) if field.name not in ("keywords", "always"))
@@ -191,7 +195,7 @@ def read_spec(function: Any, name: str) -> Spec:
     for parameter in named:
         if parameter not in known and parameter.default is parameter.empty:
             raise _unusable(name, f"{parameter.name!r} has no default and is no keyword of the contract")
-    keywords = frozenset(p.name for p in known)
+    keywords = frozenset(p.name for p in known) - set(spec.without)
     if spec.variants and "variant" not in keywords:
         raise _unusable(name, "it declares variants but has no `variant` keyword")
     always = frozenset(p.name for p in known if p.default is p.empty or _on_by_default(p))

@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from attncheck.harness.call import Call, Tensor
-from attncheck.harness.case import MAX_ELEMENTS, Dtype, Layout, Storage
+from attncheck.harness.case import MAX_ELEMENTS, Case, Dtype, Layout, Storage
 from attncheck.harness.contract import Spec
 from attncheck.harness.dtypes import Array, carrier
 from attncheck.harness.errors import UsageError
@@ -31,6 +31,16 @@ TensorName = Literal[
     "cu_seqlens_k", "kv_starts", "cache_rows", "block_table", "k_new", "v_new", "rotary_cos", "rotary_sin",
     "k_scale", "v_scale",
 ]  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded(Property):
+    """A property that makes fixed calls, and so fits no case but its own."""
+
+    case: Case | None = None
+
+    def adapt(self, case: Case, spec: Spec) -> Case | None:
+        return case if case == self.case else None
 
 
 @dataclass(frozen=True)
@@ -54,8 +64,7 @@ class Recording:
                     what = (special.expected, special.allowed, special.output, special.measure)
                     t.claim(special.says, *what, **special.arguments)
 
-        replay.__name__ = name
-        return Property(replay)
+        return Recorded(replay, alias=name, case=self.calls[-1].case)
 
 
 class _Options(Record):

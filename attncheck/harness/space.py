@@ -159,7 +159,7 @@ def _sizes(choose: Chooser, spec: Spec, grouped: bool, batched: bool) -> dict[st
         "head_dim": choose.pick("head_dim", dims),
         "v_dim": choose.pick("v_dim", dims) if choose.chance("other_v_dim", 0.2) else None,
     }
-    if spec.few_shapes:  # each new shape costs a compile
+    if spec.compiles:  # each new shape costs a compile
         q_len, kv_len = choose.pick("shape", {(5, 5): 1, (3, 131): 1, (129, 129): 1})
         sizes = {"batch": 2, "kv_heads": 2, "group": 2, "q_len": q_len, "kv_len": kv_len, "head_dim": 16}
     return sizes
@@ -173,7 +173,7 @@ def cost(case: Case) -> float:
 
 def _trimmed(case: Case, spec: Spec, choose: Chooser, allowance: float) -> Case:
     """Cuts sizes down until the case is affordable, sparing one of them, so that any can be extreme."""
-    if cost(case) <= allowance or spec.few_shapes:
+    if cost(case) <= allowance or spec.compiles:
         return case
     extremes = {
         "kv_len": case.kv_len / 64,

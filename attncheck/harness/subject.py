@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from attncheck.harness.build import build
 from attncheck.harness.call import Call, Result
 from attncheck.harness.case import Case
 from attncheck.harness.conventions import present, swapped
 from attncheck.harness.evidence import Declined, Failed, Failure, Unchecked
-from attncheck.harness.limits import refusal
+from attncheck.harness.limits import fit, refusal
 from attncheck.harness.pace import Pace
 from attncheck.harness.runner import Runner, Target
 from attncheck.harness.trial import Property, Trial
@@ -57,6 +58,23 @@ class Subject:
     def restart(self) -> None:
         self.runner.restart()
 
+    def trace(self, call: Call) -> Result:
+        """Makes a call to learn which kernels, and which of the backend's own lines, run for it."""
+        self.tracing = True
+        try:
+            return self.execute(call)
+        finally:
+            self.tracing = False
+
+    def first_kernels(self) -> list[str]:
+        """For the header: what runs for an ordinary case."""
+        ordinary = fit(Case(q_len=4, kv_len=4, head_dim=16, dtype="float16"), self.spec)
+        if not self.spec.kernel:
+            timeout, self.timeout = self.timeout, min(self.timeout, 5.0)
+            self.trace(build(ordinary, self.spec))
+            self.timeout = timeout
+        return self.kernel_names()
+
     def kernel_names(self, traced: list[str] | None = None) -> list[str]:
         """What the backend says of itself, and the torch operators that were seen to run."""
         return [*filter(None, [self.spec.kernel]), *sorted(self.kernels if traced is None else traced)]
@@ -74,6 +92,7 @@ class Subject:
             return Result("declined", reason)
         request = present(call, self.spec)._replace(first=first, trace=self.tracing)
         timeout = min(self.timeout, 0.5 + 10 * self.pace.estimate(call.case)) if self.impatient else self.timeout
+        timeout *= 10 if self.spec.compiles else 1
         result = self.runner.execute(request, timeout)
         self.differentiable |= result.differentiable
         if result.status == "error" and request.grads and not self.differentiable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -36,14 +36,18 @@ class Property:
     weight: float = 1.0  # its share of the search
     note: bool = False  # the contract leaves this open, so a failure fails nothing
     owns: tuple[Symptom, ...] = ()  # reported under this property, whichever call showed them
+    alias: str = ""
 
     @property
     def name(self) -> str:
-        return self.check.__name__
+        return self.alias or self.check.__name__
 
     @property
     def reason(self) -> str:
         return " ".join((inspect.getdoc(self.check) or "").split())
+
+    def renamed(self, name: str) -> Property:
+        return replace(self, alias=name)
 
     def adapt(self, case: Case, spec: Spec) -> Case | None:
         """The nearest case for which this property holds and that is inside the backend's limits."""

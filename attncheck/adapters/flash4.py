@@ -1,0 +1,59 @@
+"""FlashAttention 4, the CuTe DSL kernels."""
+
+from typing import Any
+
+from torch import Tensor
+
+from attncheck.harness.contract import backend
+from attncheck.harness.layouts import UNIT_STRIDE_ALIGNED
+
+
+def _import_flash4() -> None:
+    import flash_attn.cute  # noqa: F401
+
+
+@backend(
+    layout="bshd",
+    device="cuda",
+    dtypes=["bfloat16", "float16"],
+    head_dims=range(8, 129, 8),
+    layouts=UNIT_STRIDE_ALIGNED,
+    page_sizes=[128],
+    approx_tanh=True,
+    compiles=True,
+    packages=["flash-attn-4"],
+    setup=_import_flash4,
+    kernel="FlashAttention 4",
+    hint="On a Hopper or newer GPU: pip install --pre flash-attn-4, apart from flash-attn 2.",
+)
+def flash4(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    block_table: Tensor | None = None,
+) -> Any:
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    options: dict[str, Any] = {"causal": causal, "softmax_scale": scale, "return_lse": return_lse}
+    options.update(window_size=window or (None, None), softcap=softcap or 0.0, learnable_sink=sinks)
+    if cu_seqlens is not None:
+        keys = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+        options.update(cu_seqlens_q=cu_seqlens, max_seqlen_q=int(cu_seqlens.diff().max()))
+        options.update(cu_seqlens_k=keys, max_seqlen_k=int(keys.diff().max()))
+        out, lse = flash_attn_varlen_func(q[0], k[0], v[0], **options)
+        return (out[None], lse[None]) if return_lse else out[None]
+    if kv_lens is not None:
+        out, lse = flash_attn_varlen_func(q, k, v, seqused_k=kv_lens, page_table=block_table, **options)
+    else:
+        out, lse = flash_attn_func(q, k, v, **options)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,63 @@
+"""jax.nn.dot_product_attention, through DLPack."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.harness.contract import backend
+
+
+def _import_jax() -> None:
+    import jax  # noqa: F401
+
+
+@backend(
+    layout="bshd",
+    causal="top_left",
+    empty_rows="undefined",
+    equal_head_dims=True,
+    contiguous=True,  # JAX arrays have no strides
+    packages=["jax"],
+    setup=_import_jax,
+    kernel="jax.nn.dot_product_attention, XLA",
+    hint="Install it with: pip install jax",
+)
+def jax_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    return_lse: bool = False,
+) -> Any:
+    import jax
+
+    def to_jax(x: Tensor | None) -> Any:
+        return None if x is None else jax.dlpack.from_dlpack(x.detach().clone())
+
+    options: dict[str, Any] = {"scale": scale, "is_causal": causal, "return_residual": True}
+    options.update(mask=to_jax(mask), key_value_seq_lengths=to_jax(kv_lens))
+    if window is not None:
+        options["local_window_size"] = tuple(q.shape[1] + k.shape[1] if side is None else side for side in window)
+    attend = jax.jit(lambda *inputs: jax.nn.dot_product_attention(*inputs, **options))
+
+    class Attention(torch.autograd.Function):
+        @staticmethod
+        def forward(context: Any, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
+            context.inputs = [to_jax(x) for x in inputs]
+            out, lse = attend(*context.inputs)
+            return torch.from_dlpack(out), torch.from_dlpack(lse)
+
+        @staticmethod
+        def backward(context: Any, dout: Tensor, _: Tensor) -> Any:
+            pull_back = jax.vjp(lambda *inputs: attend(*inputs)[0], *context.inputs)[1]
+            return tuple(x if x is None else torch.from_dlpack(x) for x in pull_back(to_jax(dout.contiguous())))
+
+    out, lse = Attention.apply(q, k, v, bias)
+    return (out, lse.transpose(1, 2)) if return_lse else out

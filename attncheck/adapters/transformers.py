@@ -1,0 +1,88 @@
+"""transformers' attention functions, each with the mask that its own builder makes, or a 4-D one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.harness.contract import backend
+
+
+def transformers(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float,
+    causal: bool = False,
+    bias: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    variant: str = "sdpa",
+) -> Tensor:
+    from types import SimpleNamespace
+
+    from transformers import masking_utils
+
+    module = SimpleNamespace(num_key_value_groups=q.shape[1] // k.shape[1], training=dropout_p > 0, is_causal=causal)
+    options: dict[str, Any] = {"scaling": scale, "dropout": dropout_p, "softcap": softcap, "s_aux": sinks}
+    if variant != "eager":
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        attend = ALL_ATTENTION_FUNCTIONS[variant]
+    elif sinks is None:  # each model has its own eager attention; these two have the features between them
+        from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as attend
+    else:
+        from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attend
+
+        module.sinks = sinks
+    if sinks is not None and (softcap if variant == "eager" else variant == "flex_attention" and not q.is_cuda):
+        raise NotImplementedError("no model has sinks with a soft cap, and flex has no sinks on a CPU")
+    if bias is not None:
+        if causal or key_mask is not None:
+            raise NotImplementedError("a 4-D mask takes the place of the built one")
+        mask = bias
+    else:
+        rule = masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function
+        size = window[0] + 1 if window and window[0] is not None else None
+        mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[variant](
+            batch_size=len(q),
+            q_length=q.shape[2],
+            kv_length=k.shape[2],
+            q_offset=k.shape[2] - q.shape[2],
+            mask_function=masking_utils.sliding_window_causal_mask_function(size) if size else rule,
+            attention_mask=key_mask,
+            local_size=size,
+            allow_is_causal_skip=causal,
+            dtype=q.dtype,
+            device=q.device,
+        )
+    out: Tensor = attend(module, q, k, v, mask, **options)[0]
+    return out.transpose(1, 2)
+
+
+def _import_transformers() -> None:
+    import transformers.masking_utils  # noqa: F401
+
+    # Past its limit, torch.compile would run flex's eager code and not say so.
+    torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 10**6
+
+
+SHARED = {
+    "empty_rows": "undefined",
+    "one_sided_window": True,
+    "mask_shapes": ["b1qk", "11qk"],
+    "packages": ["transformers"],
+    "setup": _import_transformers,
+    "hint": "Install it with: pip install 'transformers>=5.27'",
+    # In a model, the queries are always among the keys.
+    "accepts": lambda case: case.q_len <= case.kv_len or not case.causal,
+}
+eager = backend(transformers, variants=["eager"], kernel="Gemma 2's and gpt-oss's eager attention", **SHARED)
+sdpa = backend(transformers, variants=["sdpa"], without=["softcap"], **SHARED)
+flex = backend(
+    transformers, variants=["flex_attention"], kernel="compiled flex_attention", without=["dropout_p"], compiles=True, **SHARED
+)

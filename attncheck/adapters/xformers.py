@@ -1,0 +1,181 @@
+"""xformers' memory_efficient_attention: as it dispatches, with each op forced, and on the CPU interpreter."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attncheck.harness.contract import backend
+
+Window = tuple[int | None, int | None] | None
+
+
+def dense_bias(causal: bool, window: Window) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    if window is None:
+        return masks.LowerTriangularFromBottomRightMask() if causal else None
+    if causal and window[0] is not None:
+        return masks.LowerTriangularFromBottomRightLocalAttentionMask(window[0] + 1)
+    if causal or None in window or window == (0, 0):
+        raise NotImplementedError("xformers has no mask for this window")
+    return masks.LocalAttentionFromBottomRightMask(*window)
+
+
+def packed_bias(queries: list[int], keys: list[int], causal: bool, window: Window, device: Any) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    blocks = masks.BlockDiagonalMask.from_seqlens(queries, keys, device=device)
+    if not causal and window is None:
+        return blocks
+    if not causal or any(q > k for q, k in zip(queries, keys, strict=True)):
+        raise NotImplementedError("a packed window needs causal, and causal needs a key for every query")
+    if window is None or window[0] is None:
+        return blocks.make_causal_from_bottomright()
+    return blocks.make_local_attention_from_bottomright(window[0] + 1)
+
+
+def cache_bias(
+    queries: list[int], keys: list[int], room: int, causal: bool, window: Window, table: Any, device: Any
+) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    if window is not None:
+        if table is not None or window[0] is None or (window[1] is None and not causal):
+            raise NotImplementedError("xformers has no cache mask for this window")
+        if causal:
+            local = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask
+            return local.from_seqlens_local(queries, room, keys, window[0] + 1).to(device)
+        return masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(queries, room, keys, *window).to(device)
+    if table is not None:
+        paged = masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.PagedBlockDiagonalPaddedKeysMask
+        return paged.from_seqlens(queries, keys, table, room, device=device)
+    padded = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
+    return padded.from_seqlens(queries, room, keys, device=device)
+
+
+def gappy_bias(queries: list[int], starts: list[int], keys: list[int], causal: bool, window: Window, device: Any) -> Any:
+    from xformers.ops.fmha import attn_bias as masks
+
+    if window is not None:
+        raise NotImplementedError("xformers has no gappy mask with a window")
+    gappy = masks.BlockDiagonalCausalWithOffsetGappyKeysMask if causal else masks.BlockDiagonalGappyKeysMask
+    return gappy.from_seqlens(queries, starts, keys, device=device)
+
+
+def xformers(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    window: Window = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    kv_lens: Tensor | None = None,
+    kv_starts: Tensor | None = None,
+    block_table: Tensor | None = None,
+    variant: str = "dispatch",
+) -> Any:
+    from xformers.ops import fmha
+
+    batch, q_len, heads, _ = q.shape
+    room, kv_heads, queries = k.shape[1], k.shape[2], [q_len] * batch
+    if bias is not None:
+        if causal or window or kv_lens is not None:
+            raise NotImplementedError("xformers takes a tensor or a mask class, not both")
+        attn_bias = bias.expand(batch, heads, q_len, room)
+    elif cu_seqlens is not None:
+        starts = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
+        queries, keys = cu_seqlens.diff().tolist(), starts.diff().tolist()
+        if variant == "triton_splitk":
+            attn_bias = gappy_bias(queries, starts.tolist(), keys, causal, window, q.device)
+        else:
+            attn_bias = packed_bias(queries, keys, causal, window, q.device)
+    elif kv_lens is not None or (variant == "triton_splitk" and (causal or window)):
+        keys = [room] * batch if kv_lens is None else kv_lens.tolist()
+        if kv_starts is not None:
+            firsts = [row * room + start for row, start in enumerate([*kv_starts.tolist(), 0])]
+            keys = [end - start for end, start in zip(keys, kv_starts.tolist(), strict=True)]
+            attn_bias = gappy_bias(queries, firsts, keys, causal, window, q.device)
+        else:
+            attn_bias = cache_bias(queries, keys, room, causal, window, block_table, q.device)
+        q, k, v = (x.flatten(0, 1)[None] for x in (q, k, v))
+    else:
+        attn_bias = dense_bias(causal, window)
+    if heads != kv_heads:
+        q = q.unflatten(2, (kv_heads, -1))
+        k, v = (x[:, :, :, None].expand(-1, -1, -1, heads // kv_heads, -1) for x in (k, v))
+        if bias is not None:
+            attn_bias = attn_bias.unflatten(1, (kv_heads, -1))
+
+    module = None if variant == "dispatch" else getattr(fmha, variant)
+    op = module and (module.FwOp, getattr(module, "BwOp", None))
+    try:
+        if not return_lse:
+            return fmha.memory_efficient_attention(q, k, v, attn_bias, dropout_p, scale, op=op).reshape(batch, q_len, heads, -1)
+        with torch.no_grad():
+            forward = fmha.memory_efficient_attention_forward_requires_grad
+            out, lse = forward(q, k, v, attn_bias, dropout_p, scale, op=op and op[0])
+    except ValueError as error:
+        if "does not support inputs" not in str(error):
+            raise
+        raise NotImplementedError(str(error).partition("is not supported because:")[2].strip()) from None
+    if len(lse) != len(q):
+        raise NotImplementedError("this op pads the LSE of each packed sequence")
+    lse = lse[..., : q.shape[1]].reshape(len(q), heads, -1, q_len).transpose(1, 2).reshape(batch, heads, q_len)
+    return out.reshape(batch, q_len, heads, -1), lse
+
+
+def _import_xformers() -> None:
+    import xformers.ops
+
+    if not hasattr(xformers.ops, "memory_efficient_attention"):
+        raise ImportError("xformers 0.0.36 moved attention into the mslk package, whose PyPI release is empty")
+
+
+def _run_on_interpreter() -> None:
+    import os
+
+    # Without the second, a flash-attn that was built without CUDA breaks the import.
+    os.environ.update(TRITON_INTERPRET="1", FLASH_ATTENTION_TRITON_AMD_ENABLE="TRUE")
+    _import_xformers()
+    from xformers.ops import fmha
+
+    fmha.triton_splitk.FwOp.SUPPORTED_DEVICES.add("cpu")
+
+
+SHARED = {"layout": "bshd", "packages": ["xformers"], "nan_safe_cache": True, "empty_lse": "undefined", "page_sizes": [256]}
+ON_GPU = SHARED | {
+    "device": "cuda",
+    "setup": _import_xformers,
+    "hint": "On a GPU: pip install xformers==0.0.35. Without one, try --backend xformers-interpreted.",
+}
+HALF = {"dtypes": ["float16", "bfloat16"], "equal_head_dims": True}
+SPLIT_K = {
+    "variants": ["triton_splitk"],
+    "head_dims": [16, 32, 64, 128, 256, 512],
+    "backward": False,
+    "without": ["dropout_p"],
+    "page_sizes": [64, 128, 256],
+}
+
+dispatched = backend(xformers, kernel="the op that xformers chooses", **ON_GPU)
+cutlass = backend(xformers, variants=["cutlass"], kernel="xformers cutlass", **ON_GPU)
+flash = backend(xformers, variants=["flash"], kernel="xformers flash", without=["bias"], **ON_GPU | HALF)
+flash3 = backend(xformers, variants=["flash3"], kernel="xformers flash3", without=["bias"], **ON_GPU | HALF)
+splitk = backend(xformers, kernel="xformers triton_splitk", **ON_GPU | HALF | SPLIT_K)
+interpreted = backend(
+    xformers,
+    device="cpu",
+    dtypes=["float16"],  # the interpreter computes bfloat16 wrongly
+    equal_head_dims=True,
+    setup=_run_on_interpreter,
+    kernel="xformers' Triton split-K kernel on the CPU interpreter, not its CUDA kernels",
+    hint="Install it with: pip install --no-deps triton==3.7.1 xformers==0.0.35",
+    **SHARED | SPLIT_K | {"packages": ["xformers", "triton"]},
+)

@@ -1,0 +1,177 @@
+"""The one engine behind pytest, the command line and `attncheck.check`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.resources import as_file, files
+from typing import Any
+
+import numpy  # noqa: F401  (threadpool_limits reaches only the libraries that are loaded)
+from threadpoolctl import threadpool_limits
+
+from attncheck import __version__, adapters
+from attncheck.harness.discovery import decorator_hint
+from attncheck.harness.errors import UsageError, suggest
+from attncheck.harness.findings import Finding, Report, Run, Status
+from attncheck.harness.ledger import Entry, read_ledgers
+from attncheck.harness.recording import find_saved, load
+from attncheck.harness.runner import Target, start
+from attncheck.harness.search import Search
+from attncheck.harness.settings import Settings, read_settings
+from attncheck.harness.subject import Step, Subject
+from attncheck.harness.trial import Property, by_name, reference
+from attncheck.properties import PROPERTIES
+from attncheck.reports.folder import write_report
+from attncheck.reports.terminal import summary_text
+from attncheck.writeup import write_up
+
+Backend = str | Callable[..., Any]
+MOST_EARLIER = 20  # findings of earlier runs to try first
+
+
+def target_of(backend: Backend, python: str | None = None) -> Target:
+    if isinstance(backend, str):
+        return Target(backend.strip(), adapters.locate(backend), python)
+    module, name = getattr(backend, "__module__", None), getattr(backend, "__qualname__", None)
+    if module and name and module != "__main__":
+        with contextlib.suppress(AttributeError, KeyError):
+            if functools.reduce(getattr, name.split("."), sys.modules[module]) is backend:
+                return Target(f"{module}:{name}", f"{module}:{name}")
+    return Target(getattr(backend, "__name__", type(backend).__name__), backend)
+
+
+@contextlib.contextmanager
+def opened(target: Target, settings: Settings) -> Iterator[Subject]:
+    # The reference's matrices are small, and its threads would fight the backend's.
+    with contextlib.closing(start(target, settings.device)) as runner, threadpool_limits(1, "blas"):
+        yield Subject(target, runner, settings.timeout)
+
+
+def select(names: Sequence[str | Property] | None) -> list[Property]:
+    chosen = []
+    for name in PROPERTIES if names is None else names:
+        if not (found := name if isinstance(name, Property) else by_name(PROPERTIES, name)):
+            raise UsageError(f"no property is named {name!r}. {suggest(str(name), (p.name for p in PROPERTIES))}")
+        chosen.append(found)
+    return chosen
+
+
+def known_findings(subject: Subject, settings: Settings, shipped: bool = True) -> list[Entry]:
+    with as_file(files(adapters) / "known_findings.toml") as ours:
+        ledger = read_ledgers([*([ours] * shipped), *filter(None, [settings.ledger])])
+    names = {subject.target.name, subject.target.name.lower()}
+    return [entry for entry in ledger.known if any(entry.applies(name, subject.description) for name in names)]
+
+
+def blank_report(settings: Settings) -> Report:
+    model = str(settings.workload) if settings.workload else None
+    return Report(attncheck=__version__, seed=settings.seed, profile=settings.profile, model=model)
+
+
+def examine(
+    subject: Subject,
+    properties: Sequence[Property],
+    settings: Settings,
+    stop_at_first: bool = False,
+    progress: Callable[[str], object] | None = None,
+) -> Report:
+    """Searches one backend. Ctrl-C ends the search and keeps what it found."""
+    entries, remarks = known_findings(subject, settings), list[str]()
+    first = _saved_steps(subject, properties, settings, remarks)
+    if settings.strict:
+        witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
+        first += [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
+    search = Search(subject, properties, settings, () if settings.strict else entries, stop_at_first, progress)
+    findings: list[Finding] = []
+    interrupted = False
+    try:
+        search.run(first)
+        run = search.summary()
+        if not subject.returned:  # if no call succeeds, the backend is misused rather than wrong
+            errors = [fault for fault in search.triage.faults if fault.failure.symptom == "error"]
+            remarks += [f"every call raised, for example {fault.failure.message}" for fault in errors[:1]]
+            search.triage.faults = [fault for fault in search.triage.faults if fault not in errors]
+        for fault in search.triage.faults:
+            findings.append(write_up(fault, subject, properties, settings))
+        remarks += filter(None, [decorator_hint(subject, search.triage.faults)])
+    except KeyboardInterrupt:
+        interrupted, run = True, search.summary()
+        subject.restart()
+        rest = search.triage.faults[len(findings) :]
+        findings += [write_up(fault, subject, properties, settings, hurry=True) for fault in rest]
+    run.interrupted, run.remarks = interrupted, remarks
+    run.problem = None if run.checked or findings else why_nothing(run)
+    for finding in findings:  # a property that was found to break, but by the search of another
+        if finding.property in run.properties:
+            run.properties[finding.property].failed = max(1, run.properties[finding.property].failed)
+    return blank_report(settings).model_copy(update={"runs": [run], "findings": findings})
+
+
+def why_nothing(run: Run) -> str:
+    tallies = [tally for tally in run.properties.values() if not tally.note]
+    if raised := next((remark for remark in run.remarks if remark.startswith("every call")), None):
+        return f"{raised}. Declare its limits with @attncheck.backend, or try `attncheck discover {run.backend}`."
+    if declined := next((why for tally in tallies for why in tally.declined), None):
+        return f"every case was declined ({declined}). Declare its limits with @attncheck.backend."
+    if any(tally.known for tally in tallies):
+        return "every case met a known finding."
+    return "no selected property applies to it, or none could be judged. Select more."
+
+
+def _saved_steps(subject: Subject, properties: Sequence[Property], settings: Settings, remarks: list[str]) -> list[Step]:
+    """The committed suite, then what earlier runs found."""
+    suite = find_saved(settings.cases) if settings.cases else []
+    if settings.cases and not suite:
+        raise UsageError(f"{settings.cases}: holds no saved finding (a folder with a finding.json)")
+    earlier = list(settings.report.glob("findings/*/finding.json")) if settings.report else []
+    steps = []
+    for path in (*suite, *sorted(earlier, key=lambda path: -path.stat().st_mtime)[:MOST_EARLIER]):
+        try:
+            finding, recording = load(path)
+        except UsageError as error:
+            if path in suite:
+                raise
+            remarks.append(f"an earlier finding was passed over: {error}")
+            continue
+        named = next((each for each in properties if each.name in (finding.property, *finding.also)), None)
+        if named is None or not (path in suite or finding.backend == subject.target.name):
+            continue
+        if reason := subject.refuses(finding.case):
+            remarks.append(f"the saved case {finding.id} was declined: {reason}")
+            continue
+        # Its case first, which can be shrunk and explained anew; then its very calls, whatever the generator does now.
+        own = by_name(properties, finding.needs_property or reference.name)
+        if own and (case := own.adapt(finding.case, subject.spec)):
+            steps.append(Step(own.renamed(named.name), case))
+        steps.append(Step(recording.as_property(named.name), finding.case))
+    return steps
+
+
+def check(backend: Backend, properties: Sequence[str | Property] | None = None, **options: Any) -> Report:
+    """Checks a backend, and raises AssertionError on a finding or if nothing was checked.
+
+    `properties` takes names and `@invariant` functions; `options` are those of `[tool.attncheck]`.
+    Files are written only if `report` names a folder.
+    """
+    __tracebackhide__ = True
+    settings, chosen = read_settings(options), select(properties)
+    settings.report = settings.report if options.get("report") else None
+    target = target_of(backend)
+    with contextlib.ExitStack() as stack:
+        try:
+            subject = stack.enter_context(opened(target, settings))
+        except UsageError as error:
+            if isinstance(backend, str) or not str(error).startswith("cannot import"):
+                raise
+            subject = stack.enter_context(opened(target._replace(function=backend), settings))
+        report = examine(subject, chosen, settings)
+    if settings.report:
+        write_report(report, settings.report)
+    if report.status == Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    if report.status != Status.PASSED:
+        raise AssertionError(summary_text(report, settings.report))
+    return report

@@ -1,0 +1,1 @@
+def decorator_hint(subject, faults): return None

@@ -1,0 +1,1 @@
+"""Views of a Report: terminal, script, Markdown, HTML, JUnit; saving, merging and comparing runs."""

@@ -1,0 +1,65 @@
+"""Joins the reports of several backends, or of several shards of one search."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from attncheck.harness.errors import UsageError
+from attncheck.harness.findings import Finding, Reach, Report, Run, Tally
+from attncheck.harness.trigger import family
+
+
+def merge(reports: Sequence[Report]) -> Report:
+    if any(report.gate for report in reports):
+        raise UsageError("a gate's report cannot be merged")
+    runs: dict[str, Run] = {}
+    findings: list[Finding] = []
+    for report in reports:
+        for run in report.runs:
+            earlier = runs.get(run.backend)
+            runs[run.backend] = _joined(earlier, run) if earlier else run.model_copy(deep=True)
+        earlier_findings = list(findings)  # those of one report are already known to differ
+        for finding in report.findings:
+            if same := next((f for f in earlier_findings if _same_fault(f, finding)), None):
+                same.also = sorted({*same.also, *finding.also, finding.property} - {same.property})
+            else:
+                findings.append(finding.model_copy())
+    missing = [
+        f"shard {index}/{count} of {run.backend}"
+        for run in runs.values()
+        for count in sorted({int(shard.partition("/")[2]) for shard in run.shards})
+        for index in range(1, count + 1)
+        if f"{index}/{count}" not in run.shards
+    ]
+    return reports[0].model_copy(update={"runs": list(runs.values()), "findings": findings, "missing_shards": missing})
+
+
+def _same_fault(a: Finding, b: Finding) -> bool:
+    if a.backend != b.backend:
+        return False
+    if a.cause and b.cause:
+        return a.diagnosis.partition(";")[0] == b.diagnosis.partition(";")[0]
+    numeric = {a.symptom, b.symptom} <= {"wrong", "nan"}
+    return (numeric or a.symptom == b.symptom) and family(a.trigger) == family(b.trigger)
+
+
+def _joined(a: Run, b: Run) -> Run:
+    if (a.versions, a.device.partition(":")[0]) != (b.versions, b.device.partition(":")[0]):
+        raise UsageError(f"the shards of {a.backend} ran on different versions or devices, so they cannot be merged")
+    for name, tally in b.properties.items():
+        a.properties[name] = _added(a.properties[name], tally) if name in a.properties else tally
+    hits = Counter({entry.id: entry.hits for entry in a.known}) + Counter({entry.id: entry.hits for entry in b.known})
+    a.known = [e.model_copy(update={"hits": hits[e.id]}) for e in {e.id: e for e in (*a.known, *b.known)}.values()]
+    for name, reach in b.coverage.items():
+        own = a.coverage.get(name, reach)
+        missed = [part for part in own.missed if part in reach.missed]
+        a.coverage[name] = Reach(reached=[p for p in (*own.reached, *own.missed) if p not in missed], missed=missed)
+    a.kernels, a.remarks = (list(dict.fromkeys(items)) for items in (a.kernels + b.kernels, a.remarks + b.remarks))
+    a.shards, a.seconds, a.peak = a.shards + b.shards, max(a.seconds, b.seconds), max(a.peak, b.peak)
+    a.problem, a.interrupted = a.problem or b.problem, a.interrupted or b.interrupted
+    return a
+
+
+def _added(a: Tally, b: Tally) -> Tally:
+    totals = {name: getattr(a, name) + getattr(b, name) for name in ("checked", "failed", "known")}
+    totals |= {name: dict(Counter(getattr(a, name)) + Counter(getattr(b, name))) for name in ("declined", "unchecked")}
+    return a.model_copy(update=totals | {"remark": a.remark or b.remark})

@@ -1,0 +1,170 @@
+"""A finding as a script that needs only torch and the library, and fails while the bug is there."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attncheck.harness.call import Argument, Call
+from attncheck.harness.contract import Spec
+from attncheck.harness.conventions import FOLLOW_LAYOUT, present
+from attncheck.harness.dtypes import Array, rounded
+from attncheck.harness.findings import Finding
+from attncheck.harness.layouts import place
+from attncheck.harness.measures import MEASURES
+from attncheck.harness.recording import Recording
+from attncheck.harness.source import standalone_source
+from attncheck.reports.rendering import render
+
+LARGEST_LITERAL = 48  # elements
+GONE = "The bug is gone."
+STILL_THERE = "The bug is there"
+
+
+class Library(NamedTuple):
+    """How the script gets at the backend."""
+
+    code: str
+    function: str
+    spec: Spec
+    device: str
+    timeout: float
+
+
+class _Writer:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.arrays: dict[str, Array] = {}
+        self.helpers: set[str] = set()
+
+    def values(self, array: Array, dtype: str, label: str) -> str:
+        """An expression for a contiguous tensor on the CPU."""
+        array, shape = np.asarray(array), list(np.shape(array))
+        if array.size > 1 and np.array_equal(array, np.full_like(array, array.flat[0]), equal_nan=True):
+            return f"torch.full({shape}, {_literal(array.flat[0], dtype)}, dtype=torch.{dtype})"
+        if array.size > LARGEST_LITERAL:
+            self.arrays[label] = np.ascontiguousarray(array)
+            return f"torch.from_numpy(data[{label!r}]).to(torch.{dtype})"
+        numbers = ", ".join(_literal(x, dtype) for x in array.flat)
+        return f"torch.tensor([{numbers}], dtype=torch.{dtype}).view({shape})"
+
+    def tensor(self, argument: Argument, label: str, shared: bool) -> str:
+        values, dtype, strides, offset, size, buffer = argument
+        text = self.values(values, dtype, label)
+        if self.library.device != "cpu":
+            text += f".to({self.library.device!r})"
+        if (strides, offset, size) == place(values.shape, "contiguous"):
+            return text
+        self.helpers.add("strided")
+        return f"strided({text}, {strides}, {offset}, {f'{buffer!r}' if shared else None}, {size})"
+
+    def call(self, call: Call, index: int) -> dict[str, Any]:
+        request = present(call, self.library.spec)
+        owners = [argument.buffer for argument in request.arguments.values()]
+        tensors = {
+            name: self.tensor(argument, f"{name}{index}", owners.count(argument.buffer) > 1)
+            + (".requires_grad_()" if name in request.grads else "")
+            for name, argument in request.arguments.items()
+        }
+        keywords = [f"{name}={name}" for name in tensors if name not in ("q", "k", "v", "dout")]
+        keywords += [f"{name}={value!r}" for name, value in request.options.items()]
+        returned = ["out", *(["lse"] * bool(request.options.get("return_lse")))]
+        outputs = {name: name for name in (*returned, *request.written)}
+        outputs |= {f"d{name}": f"gradient({name})" for name in request.grads}
+        if request.grads:
+            self.helpers.add("gradient")
+        return {
+            "tensors": tensors,
+            "returned": ", ".join(returned),
+            "arguments": ", ".join(["q", "k", "v", *keywords]),
+            "mode": request.mode,
+            "seed": request.seed if request.options.get("dropout_p") else None,
+            "backward": bool(request.grads),
+            "outputs": outputs,
+            "watched": [name for name in tensors if name not in request.written],
+        }
+
+
+def script_files(finding: Finding, recording: Recording, library: Library) -> dict[str, bytes]:
+    writer, claim, last = _Writer(library), recording.claim, recording.calls[-1]
+    calls = [writer.call(call, index) for index, call in enumerate(recording.calls)]
+    check: dict[str, Any] = {}
+    if claim:
+        simple = claim.measure == "output"
+        with np.errstate(all="ignore"):  # room for printing the numbers shortly
+            allowed = np.where(claim.allowed == 0, 0.0, _rounded_up(claim.allowed))
+        check = {
+            "output": claim.output,
+            "expected": writer.values(claim.expected, "float64", "expected"),
+            "allowed": writer.values(allowed, "float64", "allowed"),
+            "measure": None if simple else standalone_source(MEASURES[claim.measure]),
+            "arguments": {
+                name: f"{writer.values(array, np.asarray(array).dtype.name, name)}.numpy()"
+                for name, array in claim.arguments.items()
+            },
+        }
+    rows = last["q"].shape[:3]
+    shape = [*rows, last["v"].shape[3]]
+    swaps = library.spec.layout == "bshd"
+    text = render(
+        "repro.py.jinja",
+        finding=finding,
+        library=library,
+        calls=calls,
+        check=check,
+        helpers=writer.helpers,
+        has_data=bool(writer.arrays),
+        swapped=FOLLOW_LAYOUT if swaps else (),
+        shape=[shape[0], shape[2], shape[1], shape[3]] if swaps else shape,
+        lse_shape=list(rows) if last.options.get("return_lse") else None,
+        tries=recording.tries,
+        gone=GONE,
+        there=STILL_THERE,
+    )
+    files = {"repro.py": text.encode()}
+    if writer.arrays:
+        archive = io.BytesIO()
+        np.savez_compressed(archive, **writer.arrays)
+        files["repro.npz"] = archive.getvalue()
+    return files
+
+
+def _rounded_up(allowed: Array) -> Array:
+    unit = 10.0 ** (np.floor(np.log10(allowed)) - 2)
+    shorter = np.array([float(f"{x:.3g}") for x in (np.ceil(allowed / unit) * unit).flat]) if allowed.size <= LARGEST_LITERAL else None
+    return allowed if shorter is None else np.where(np.isfinite(allowed), shorter.reshape(allowed.shape), allowed)
+
+
+def _literal(number: Any, dtype: str) -> str:
+    """The shortest text that gives the same number in `dtype`."""
+    value = number.item()
+    if not isinstance(value, float) or not math.isfinite(value):
+        return repr(value)
+    with np.errstate(over="ignore"):
+        candidates = (float(f"{value:.{digits}g}") for digits in range(1, 18))
+        same = next((x for x in candidates if rounded(np.array([x]), dtype)[0] == value), value)
+    return repr(same).removesuffix(".0")
+
+
+def reproduces(finding: Finding, python: str | None, timeout: float, paths: list[str]) -> bool:
+    """Runs the script, and tells the bug from any other way that it might fail."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in finding.files.items():
+            Path(folder, name).write_bytes(content)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([*paths, os.environ.get("PYTHONPATH", "")])}
+        command = [python or sys.executable, str(Path(folder, "repro.py"))]
+        try:
+            ran = subprocess.run(command, capture_output=True, timeout=timeout + 600, env=environment, check=False)
+        except subprocess.TimeoutExpired:
+            return finding.symptom == "hang"
+    said = (ran.stdout + ran.stderr).decode(errors="replace")
+    signs = {"error": finding.message.partition(":")[0], "crash": "", "hang": "Timeout", "form": ""}
+    return ran.returncode != 0 and "Calling the backend" in said and signs.get(finding.symptom, STILL_THERE) in said

@@ -1,0 +1,113 @@
+"""From a Fault to a Finding: its recording, its pictures, and a script that has been run."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from attncheck.harness.call import Call
+from attncheck.harness.findings import Finding
+from attncheck.harness.grids import grids_of
+from attncheck.harness.investigation import Fault
+from attncheck.harness.lab import Lab
+from attncheck.harness.recording import Recording, saved_files
+from attncheck.harness.settings import Settings
+from attncheck.harness.subject import Subject
+from attncheck.harness.trial import Property, reference
+from attncheck.harness.workload import Workload
+from attncheck.reports.rendering import anonymous
+from attncheck.reports.script import Library, reproduces, script_files
+
+
+def write_up(
+    fault: Fault, subject: Subject, properties: Sequence[Property], settings: Settings, hurry: bool = False
+) -> Finding:
+    """`hurry` makes no further calls: the user has pressed Ctrl-C."""
+    known, failure = fault.known, fault.failure
+    earlier: list[Call] = []
+    for step in () if hurry else known.before:
+        trial = subject.attempt(step).trial
+        earlier += trial.calls if trial else ()
+    recording = Recording((*earlier, *failure.calls), failure.claim, known.tries, len(earlier))
+
+    calls_on = not hurry and failure.symptom not in ("crash", "hang")
+    traced = subject.trace(failure.calls[-1]) if calls_on else failure.result
+    owner = next((each.name for each in properties if failure.symptom in each.owns), fault.found_by)
+    name = re.sub(r"\W+", "-", subject.target.name, flags=re.ASCII).strip("-")[-40:]
+    digest = hashlib.sha256(f"{subject.target.name} {known.case} {failure.symptom}".encode()).hexdigest()[:8]
+    description = subject.description
+    finding = Finding(
+        id=f"{name}-{digest}",
+        backend=subject.target.name,
+        property=owner,
+        also=sorted(fault.breaks - {owner}) if owner == fault.found_by else [],
+        diagnosis=anonymous(fault.diagnosis),
+        cause=fault.explanation.cause if fault.explanation else None,
+        trigger=fault.trigger or {},
+        symptom=failure.symptom,
+        output=failure.output,
+        message=anonymous(failure.message),
+        case=known.case,
+        needs_property=None if known.step.property is reference else known.step.property.name,
+        tries=known.tries,
+        earlier_calls=len(earlier),
+        versions=description.versions,
+        device=f"{description.device} ({description.hardware})",
+        kernels=subject.kernel_names(traced.kernels),
+        grids=grids_of(subject, failure) if calls_on and not known.before and known.tries == 1 else [],
+        meets_model=_meets(settings.workload, fault, subject) if settings.workload and not hurry else None,
+        repro=f"findings/{name}-{digest}/repro.py",
+        seconds_to_find=round(fault.seconds_to_find, 3),
+        seconds_to_explain=round(fault.seconds_to_explain, 3),
+    )
+    # Only the branches that ran are shown, which is safe only if the script makes no other call.
+    lines = traced.lines if len(recording.calls) == 1 else []
+    library = _library(subject, lines, settings)
+    finding.files = script_files(finding, recording, library)
+    if not hurry:
+        paths = [] if subject.target.python else list(filter(None, sys.path))
+        finding.reproduced = reproduces(finding, subject.target.python, settings.timeout, paths)
+    finding.files |= saved_files(finding, recording)
+    return finding
+
+
+def _library(subject: Subject, lines: list[int], settings: Settings) -> Library:
+    place = subject.target.function
+    if isinstance(place, str) and not place.startswith("attncheck.adapters."):
+        module, _, function = place.partition(":")
+        code = f"from {module} import {function.partition('.')[0]} as attention"
+        code = f'sys.path += [".", {_way_back(settings)}]\n{code}'
+        function = ".".join(["attention", *function.split(".")[1:]])
+        if subject.description.has_setup:
+            code += f"\n{function}.attncheck_spec.setup()"
+    else:
+        code, function = subject.runner.ask("source", lines)
+        if not code:
+            code, function = "from your_module import attention  # the backend has no source to show", "attention"
+    return Library(code, function, subject.spec, subject.description.device, settings.timeout)
+
+
+def _way_back(settings: Settings) -> str:
+    """From the script to the folder that the run started in, unless the path would name the user."""
+    relative = os.path.relpath(os.getcwd(), (settings.report or os.getcwd()))
+    private = anonymous(f"/{relative}") != f"/{relative}"
+    return "" if private else f"sys.path[0] + {'/../../' + relative!r}"
+
+
+def _meets(workload: Workload, fault: Fault, subject: Subject) -> bool:
+    """Whether the fault shows with the model's own heads, dims, dtype and options."""
+    lab, known = Lab(subject, 20.0, lambda *_: False), fault.known
+    pinned = workload.pin(known.case)
+    cases = [pinned]
+    if pinned.window:  # a model's window shows only past its own length
+        cases.append(pinned.edit(kv_heads=1, kv_len=min(workload.max_len, known.case.kv_len + (workload.window or 0))))
+    for case in cases:
+        moved = lab.moved(known, case)
+        if moved and workload.pin(moved.case).edit(kv_heads=moved.case.kv_heads) == moved.case:
+            if lab.fails_near(replace(known, fresh=False), case, seeds=1):
+                return True
+    return False
