@@ -13,9 +13,9 @@ import numpy  # noqa: F401  (threadpool_limits reaches only the libraries that a
 from threadpoolctl import threadpool_limits
 
 from attncheck import __version__, adapters
-from attncheck.harness.discovery import decorator_hint
+from attncheck.harness.discovery import Discovery, decorator_hint, decorator_text
 from attncheck.harness.errors import UsageError, suggest
-from attncheck.harness.findings import Finding, Report, Run, Status
+from attncheck.harness.findings import Finding, Report, Run, Status, Tally
 from attncheck.harness.ledger import Entry, read_ledgers
 from attncheck.harness.recording import find_saved, load
 from attncheck.harness.runner import Target, start
@@ -25,6 +25,7 @@ from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trial import Property, by_name, reference
 from attncheck.properties import PROPERTIES
 from attncheck.reports.folder import write_report
+from attncheck.reports.rendering import printable
 from attncheck.reports.terminal import summary_text
 from attncheck.writeup import write_up
 
@@ -44,10 +45,15 @@ def target_of(backend: Backend, python: str | None = None) -> Target:
 
 
 @contextlib.contextmanager
-def opened(target: Target, settings: Settings) -> Iterator[Subject]:
+def opened(target: Target, settings: Settings, side: str = "") -> Iterator[Subject]:
     # The reference's matrices are small, and its threads would fight the backend's.
-    with contextlib.closing(start(target, settings.device)) as runner, threadpool_limits(1, "blas"):
-        yield Subject(target, runner, settings.timeout)
+    with contextlib.ExitStack() as stack, threadpool_limits(1, "blas"):
+        try:
+            runner = stack.enter_context(contextlib.closing(start(target, settings.device)))
+            subject = Subject(target, runner, settings.timeout)
+        except UsageError as error:
+            raise UsageError(f"{side}: {error}" if side else str(error)) from None
+        yield subject
 
 
 def select(names: Sequence[str | Property] | None) -> list[Property]:
@@ -80,7 +86,7 @@ def examine(
 ) -> Report:
     """Searches one backend. Ctrl-C ends the search and keeps what it found."""
     entries, remarks = known_findings(subject, settings), list[str]()
-    first = _saved_steps(subject, properties, settings, remarks)
+    first = saved_steps(subject, properties, settings, remarks)
     if settings.strict:
         witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
         first += [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
@@ -110,6 +116,27 @@ def examine(
     return blank_report(settings).model_copy(update={"runs": [run], "findings": findings})
 
 
+def unusable(backend: str, properties: Sequence[Property], settings: Settings, error: UsageError) -> Report:
+    tallies = {each.name: Tally(unsupported=str(error)) for each in properties}
+    run = Run(backend=backend, shards=[settings.shard], properties=tallies, problem=str(error))
+    return blank_report(settings).model_copy(update={"runs": [run]})
+
+
+def discover(target: Target, settings: Settings) -> tuple[str, Status]:
+    """The decorator that fits, as Python with comments, after a short search under it."""
+    with opened(target, settings) as subject:
+        discovery = Discovery(subject)
+        if not discovery.run():
+            raise UsageError(f"{target.name} took none of the probes. `attncheck run {target.name}` shows why.")
+        search = Search(subject, PROPERTIES, settings.model_copy(update={"time": 4.0, "workload": None}))
+        search.run()
+    comments = [f"Could not tell {what}." for what in discovery.unknown]
+    comments += [f"No convention explains this fault: {fault.diagnosis}" for fault in search.triage.faults]
+    comments.append(f"Keywords: {', '.join(sorted(subject.spec.keywords)) or 'none'}. Checked on {search.steps:,} cases.")
+    lines = [decorator_text(subject.spec), *(f"# {printable(comment)}" for comment in comments)]
+    return "\n".join(lines), Status.FINDINGS if search.triage.faults else Status.PASSED
+
+
 def why_nothing(run: Run) -> str:
     tallies = [tally for tally in run.properties.values() if not tally.note]
     if raised := next((remark for remark in run.remarks if remark.startswith("every call")), None):
@@ -121,7 +148,7 @@ def why_nothing(run: Run) -> str:
     return "no selected property applies to it, or none could be judged. Select more."
 
 
-def _saved_steps(subject: Subject, properties: Sequence[Property], settings: Settings, remarks: list[str]) -> list[Step]:
+def saved_steps(subject: Subject, properties: Sequence[Property], settings: Settings, remarks: list[str]) -> list[Step]:
     """The committed suite, then what earlier runs found."""
     suite = find_saved(settings.cases) if settings.cases else []
     if settings.cases and not suite:

@@ -14,7 +14,7 @@ import pytest
 
 from attncheck import engine
 from attncheck.harness.errors import UsageError
-from attncheck.harness.findings import Report, Run, Status, Tally
+from attncheck.harness.findings import Report, Status
 from attncheck.harness.settings import Settings, read_settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property
@@ -144,9 +144,7 @@ class Session:
             subject = self._subject(shard.backend)
             return engine.examine(subject, properties, settings, self.config.option.maxfail == 1, self._progress)
         except UsageError as error:
-            tallies = {each.name: Tally(unsupported=str(error)) for each in properties}
-            run = Run(backend=shard.backend, shards=[shard.shard], properties=tallies, problem=str(error))
-            return engine.blank_report(settings).model_copy(update={"runs": [run]})
+            return engine.unusable(shard.backend, properties, settings, error)
 
     def _progress(self, text: str) -> None:
         reporter, capture = map(self.config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
@@ -199,7 +197,6 @@ class Session:
         if self.worker or self.config.option.collectonly:
             return (yield)
         self.report = merge(list(self.reports.values()) or [engine.blank_report(self.settings)])
-        # Shards of other CI jobs are not missing here.
         self.report.missing_shards = sorted(self.expected - self.reports.keys())
         status = self.report.status
         if session.exitstatus == Status.PASSED or status == Status.FINDINGS:

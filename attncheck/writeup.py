@@ -51,7 +51,7 @@ def write_up(
         symptom=failure.symptom,
         output=failure.output,
         message=anonymous(failure.message),
-        case=known.case,
+        case=known.case if known.case.steps else failure.calls[-1].case,
         needs_property=None if known.step.property is reference else known.step.property.name,
         tries=known.tries,
         earlier_calls=len(earlier),
@@ -65,7 +65,7 @@ def write_up(
         seconds_to_explain=round(fault.seconds_to_explain, 3),
     )
     # Only the branches that ran are shown, which is safe only if the script makes no other call.
-    lines = traced.lines if len(recording.calls) == 1 else []
+    lines = traced.lines if len(recording.calls) == 1 and traced.status == "ok" else []
     library = _library(subject, lines, settings)
     finding.files = script_files(finding, recording, library)
     if not hurry:

@@ -124,7 +124,8 @@ def xformers(
     except ValueError as error:
         if "does not support inputs" not in str(error):
             raise
-        raise NotImplementedError(str(error).partition("is not supported because:")[2].strip()) from None
+        reason = str(error).partition("is not supported because:")[2].strip()
+        raise NotImplementedError(reason.partition(" (")[0].partition(": ")[0]) from None
     if len(lse) != len(q):
         raise NotImplementedError("this op pads the LSE of each packed sequence")
     lse = lse[..., : q.shape[1]].reshape(len(q), heads, -1, q_len).transpose(1, 2).reshape(batch, heads, q_len)
@@ -147,6 +148,8 @@ def _run_on_interpreter() -> None:
     from xformers.ops import fmha
 
     fmha.triton_splitk.FwOp.SUPPORTED_DEVICES.add("cpu")
+    # With head dim 128 the op asks which GPU it is on, only to choose its launch options.
+    torch.cuda.get_device_capability = lambda device=None: (8, 0)
 
 
 SHARED = {"layout": "bshd", "packages": ["xformers"], "nan_safe_cache": True, "empty_lse": "undefined", "page_sizes": [256]}

@@ -10,7 +10,7 @@ from attncheck.harness.call import Call, Result
 from attncheck.harness.case import Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.evidence import Failure, excess
-from attncheck.harness.expected import expect
+from attncheck.harness.expected import Range, expect
 from attncheck.harness.lab import Lab, Reproducer
 from attncheck.harness.problem import unfold
 from attncheck.harness.rivals import Rival, rivals
@@ -43,7 +43,8 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     fitting = fits(*failing[0], lab.spec)
     for call, result in failing[1:]:
         fitting = fits(call, result, lab.spec, fitting)
-    # A rival that predicts NaN everywhere fits any fault that gives NaN, unless it also gets the passes right.
+    if all(np.isnan(result["out"]).any() for _, result in failing):  # NaN looks the same whatever its source
+        fitting = {sentence: rival for sentence, rival in fitting.items() if rival.cause == "empty_rows_nan"}
     agreed = [fits(call, result, lab.spec, fitting) for call, result in passing]
     scores = {
         sentence: (sum(sentence in each for each in agreed), not rival.last_resort)
@@ -76,20 +77,17 @@ def fits(call: Call, result: Result, spec: Spec, among: Collection[str] | None =
 
 def _reproduces(rival: Rival, call: Call, result: Result, spec: Spec) -> bool:
     expected = expect(rival.call or call, replace(spec, **(rival.spec or {})), rival.problem, grads=False)
-    for name in ("out", "lse") if rival.empty_rows is None else ("out",):
-        if name not in expected.ranges:
-            continue
-        value, allowed = expected.ranges[name]
-        if rival.empty_rows is not None and call.rows is None:
-            empty = ~expected.problem.visible.any(-1, keepdims=True)
-            value = np.where(empty, rival.empty_rows, value)
-            allowed = np.where(empty, 0.02 * abs(expected.problem.v).max(), allowed)
-        elif expected.empty_rows and call.rows is None and name == "out":
-            # A kernel that hides a row by mistake need not give 0 there.
-            hidden = ~expected.problem.visible.any(-1, keepdims=True) & np.isnan(result[name])
-            allowed = np.where(hidden & unfold(call, spec).visible.any(-1, keepdims=True), np.inf, allowed)
-        if excess(result[name], value, allowed).max() > 1:
-            return False
+    ranges = {name: expected.ranges[name] for name in ("out", "lse") if name in expected.ranges}
+    if expected.empty_rows and call.rows is None:
+        empty, (value, allowed) = ~expected.problem.visible.any(-1, keepdims=True), ranges["out"]
+        if rival.empty_rows is None:  # a kernel that hides a whole row by mistake may give NaN there
+            by_mistake = empty & unfold(call, spec).visible.any(-1, keepdims=True) & np.isnan(result["out"])
+            ranges["out"] = Range(value, np.where(by_mistake, np.inf, allowed))
+        elif (empty & (result["out"] != 0)).any():
+            rough = 0.02 * np.abs(np.nan_to_num(call["v"])).max()
+            ranges = {"out": Range(np.where(empty, rival.empty_rows, value), np.where(empty, rough, allowed))}
+    if any(excess(result[name], *judged).max() > 1 for name, judged in ranges.items()):
+        return False
     return expected.sharp or bool(np.isnan(result["out"]).any())
 
 

@@ -61,6 +61,9 @@ def expect(
         for name in call.case.grads:
             shape = got["dq"].shape if name == "q" else call[name].shape
             value, allowed = (_summed_to(shape, got[key]) for key in (f"d{name}", f"d{name}_error"))
+            if name == "bias":  # it is stored in the bias's own dtype
+                stored = FORMATS[call.tensors["bias"].dtype]
+                allowed = allowed + stored.roundoff * abs(value) + stored.underflow * (allowed > 0)
             # A gradient near the end of the dtype's range may overflow on the way.
             ranges[f"d{name}"] = Range(value, np.where(abs(value) + allowed < largest / 4, allowed, ANYTHING))
     if call.rows is not None:

@@ -139,7 +139,7 @@ class Run(Record):
 class Change(Record):
     kind: Literal[
         "new fault", "support lost", "note worse", "drift", "fixed", "support gained", "note better",
-        "other kernel", "in both",
+        "other kernel", "in both", "not repeatable",
     ]  # fmt: skip
     summary: str
     finding: str | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from attncheck.harness.diagnosis import Explanation, explain, locate_error
-from attncheck.harness.evidence import Failure
+from attncheck.harness.evidence import Failure, excess
 from attncheck.harness.isolate import find_trigger, in_words
 from attncheck.harness.lab import Lab, Reproducer
 from attncheck.harness.shrink import Shrinker
@@ -26,12 +26,18 @@ class Fault:
     explanation: Explanation | None = None
     routes: list[Trigger] = field(default_factory=list)  # every trigger seen to lead to it
     breaks: set[str] = field(default_factory=set)
+    faint: bool = False  # it depends on the values drawn, or is barely past the bound
     seconds_to_find: float = 0.0
     seconds_to_explain: float = 0.0
 
     @property
     def failure(self) -> Failure:
         return self.known.failure
+
+    @property
+    def special(self) -> bool:
+        """Whether only one property's own claim shows it. That property is then part of its trigger."""
+        return bool(self.failure.claim and self.failure.claim.says)
 
     @property
     def diagnosis(self) -> str:
@@ -46,24 +52,31 @@ class Fault:
         if not known.confirmed:
             when.append("seen once, and not when repeated")
         sentence = "; ".join(filter(None, [what.rstrip("."), *when])) + "."
-        sentence = sentence[0].upper() + sentence[1:] if sentence.startswith(("the", "a ", "every", "each", "key ")) else sentence
+        sentence = sentence[0].upper() + sentence[1:] if sentence.startswith(("the", "causal ", "a ", "every", "each", "key ")) else sentence
         return f"{sentence} {LIMIT_ADVICE}." if symptom == "error" else sentence
 
     def is_same_as(self, other: Fault) -> bool:
         """Both are minimal, so every trait of a trigger is one whose removal cures that case."""
         if self.explanation and other.explanation:
             ignored = self.explanation.cause == "option_ignored"
-            return self.explanation[:: 1 if ignored else 2] == other.explanation[:: 1 if ignored else 2]
+            return self.explanation == other.explanation if ignored else self.explanation.cause == other.explanation.cause
         if self.failure.kind[0] != other.failure.kind[0]:
             return False
-        if self.failure.kind[1]:  # the line that raised, or the signal
-            if self.failure.symptom == "error" or self.failure.kind != other.failure.kind:
-                return self.failure.kind == other.failure.kind
+        if self.failure.symptom == "error" or self.failure.kind != other.failure.kind:
+            return self.failure.kind == other.failure.kind  # the line that raised, or the signal
+        if self.place == other.place and (self.special or self.failure.symptom == "form"):
+            return True
         if (self.known.before or not self.known.confirmed) and (other.known.before or not other.known.confirmed):
             return True
         if " on rows " in self.place and self.place.partition(" on rows ")[2] == other.place.partition(" on rows ")[2]:
             return True
         mine, theirs = (family(fault.trigger or {}) for fault in (self, other))
+        if self.special != other.special:
+            return theirs <= mine if self.special else mine <= theirs
+        # What a faint fault seems to need is whatever happened to make it large enough to see.
+        unexplained = not (self.explanation or other.explanation)
+        if unexplained and (self.faint or "extreme_scores" in mine) and (other.faint or "extreme_scores" in theirs):
+            return True
         if mine & theirs & {"empty_rows", "extreme_scores"}:
             return True
         return mine <= theirs or theirs <= mine
@@ -91,5 +104,19 @@ def investigate(
         fault.trigger = find_trigger(lab, shrunk)
         lab.allow(seconds / 2)
         fault.explanation = explain(lab, shrunk)
+        fault.faint = not fault.explanation and _is_faint(lab, shrunk)
     finally:
         subject.impatient = False
+
+
+def _is_faint(lab: Lab, known: Reproducer) -> bool:
+    claim = known.failure.claim
+    if claim is None or claim.says or known.before or known.tries > 1:
+        return False
+    if excess(known.failure.got, claim.expected, claim.allowed).max() < 4:
+        return True
+    # Masks are drawn from the seed too, so only a case without them shows what the values do.
+    case = known.case
+    reseeded = [lab.moved(known, case.edit(seed=case.seed + 4 * n)) for n in range(1, 9)]
+    masked = {case.mask, case.bias_holes} - {None, "all", "none", "last_only", "triangle"}
+    return not masked and not lab.out_of_time and sum(bool(moved and lab.retry(moved)) for moved in reseeded) < 6

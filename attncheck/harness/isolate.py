@@ -11,7 +11,7 @@ from attncheck.harness.limits import fit
 from attncheck.harness.shrink import SWITCHES
 from attncheck.harness.space import OPTIONS
 from attncheck.harness.subject import Outcome
-from attncheck.harness.trigger import Between, Condition, Trigger, holds, removed
+from attncheck.harness.trigger import Between, Condition, Trigger, can_square, holds, removed
 
 NARROWED = ("scale", "mask_shape", "bias_shape", "mode", "rotary", *(n for n in OPTIONS if "_layout" in n))
 # Sizes of 2 make a difference visible at all, so for lengths and widths they say nothing.
@@ -42,6 +42,8 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
     case = known.case
     candidates: Trigger = {name: True for name in SWITCHES if case.has(name) and name != "offset"}
     candidates |= {name: True for name in ("extreme_scores", "lengths_differ") if holds(name, True, case)}
+    if not can_square(case):
+        candidates.pop("lengths_differ", None)
     for name, least in THRESHOLD_FROM.items():
         if getattr(case, name) >= least:
             candidates[name] = Between(at_least=getattr(case, name))
@@ -87,7 +89,7 @@ def _would_show(failure: Failure, outcome: Outcome) -> bool:
         return False
     with np.errstate(invalid="ignore"):
         error = np.nan_to_num(np.abs(failure.got - claim.expected), nan=np.inf)
-    return bool(((error > claim.allowed) & (error > 2 * other.allowed)).any())
+    return bool(((error > claim.allowed) & (error > other.allowed)).any())
 
 
 def in_words(trigger: Trigger) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import tomli
 import tomli_w
 from packaging.specifiers import SpecifierSet
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator, model_validator
 
 from attncheck.harness.case import Case
 from attncheck.harness.contract import Description, Spec
@@ -126,20 +126,28 @@ def read_ledgers(paths: Iterable[Path]) -> Ledger:
     )
 
 
-def entry_for(finding: Finding) -> str:
-    """A finding as the text of a ledger entry."""
-    case = finding.case.brief()
+def entry_for(finding: Finding, routes: Iterable[Trigger]) -> str:
+    """A finding as the text of ledger entries, one for each trigger that was seen to lead to it."""
+    witness = finding.case.brief()
     if finding.case.window:
-        case["window"] = ["none" if side is None else side for side in finding.case.window]
-    fields = {
-        "id": finding.id,
-        "summary": finding.diagnosis,
-        "backends": [finding.backend],
-        "when": finding.model_dump(exclude_none=True)["trigger"],
-        "symptoms": ["wrong", "nan"] if finding.symptom in ("wrong", "nan") else [finding.symptom],
-        **({"property": finding.needs_property} if finding.needs_property else {}),
-        "witness": case,
-    }
-    nested = {name: fields.pop(name) for name in ("when", "witness")}
-    tables = "".join(tomli_w.dumps({"known": {name: table}}) for name, table in nested.items())
-    return f"[[known]]\n{tomli_w.dumps(fields)}{tables}"
+        witness["window"] = ["none" if side is None else side for side in finding.case.window]
+    texts: dict[str, None] = {}
+    for route in routes:
+        # How a row came to be empty does not matter.
+        when = {"empty_rows": True} if "empty_rows" in route else route
+        when = when | {name: route[name] for name in ("grads", "return_lse") if name in route and finding.output != "out"}
+        fields = {
+            "id": finding.id,
+            "summary": finding.diagnosis,
+            "backends": [finding.backend],
+            "symptoms": ["wrong", "nan"] if finding.symptom in ("wrong", "nan") else [finding.symptom],
+            **({"property": finding.needs_property} if finding.needs_property else {}),
+        }
+        tables = {"when": TypeAdapter(Trigger).dump_python(when, exclude_none=True)}
+        tables |= {"witness": witness} if fires(when, finding.case) else {}
+        texts[f"[[known]]\n{tomli_w.dumps(fields)}{tomli_w.dumps({'known': tables})}"] = None
+    return "\n".join(texts)
+
+
+def acceptance_of(backend: str, change: str) -> str:
+    return f"[[accepted]]\n{tomli_w.dumps({'backend': backend, 'change': change})}"

@@ -1,6 +1,7 @@
 """Predicts how long a backend needs for a case, so that a slow one is neither starved nor taken for hung."""
 
 import math
+from collections.abc import Iterator
 
 from attncheck.harness.case import Case
 
@@ -16,26 +17,23 @@ def _size(case: Case) -> Size:
 class Pace:
     def __init__(self) -> None:
         self.fastest: dict[Size, float] = {}
-        self._estimates: dict[Size, float] = {}
+        self.quickest = math.inf
 
     def record(self, case: Case, seconds: float) -> None:
         size = _size(case)
-        if size not in self.fastest or seconds < self.fastest[size] / 2:
-            self.fastest[size] = seconds
-            self._estimates.clear()
+        self.fastest[size] = min(seconds, self.fastest.get(size, math.inf))
+        self.quickest = min(seconds, self.quickest)
+
+    def _estimates(self, case: Case) -> Iterator[float]:
+        """Each is an upper one for a call, if time grows at most in proportion to each factor."""
+        size = _size(case)
+        for seen, seconds in self.fastest.items():
+            yield seconds * 2 ** sum(a - b for a, b in zip(size, seen, strict=True) if a > b)
 
     def estimate(self, case: Case) -> float:
-        """An upper estimate for one call, if time grows at most in proportion to each factor."""
-        size = _size(case)
-        if size not in self._estimates:
-            scaled = (
-                seconds * 2 ** sum(a - b for a, b in zip(size, seen, strict=True) if a > b)
-                for seen, seconds in self.fastest.items()
-            )
-            self._estimates[size] = min(scaled, default=0.0)
-        return self._estimates[size]
+        return min(self._estimates(case), default=0.0)
 
     def affordable(self, case: Case, seconds: float) -> bool:
         """A case near the backend's quickest is always affordable, however slow that is."""
-        quickest = min(self.fastest.values(), default=math.inf)
-        return self.estimate(case) <= max(seconds, 8 * quickest)
+        limit = max(seconds, 8 * self.quickest)
+        return not self.fastest or any(estimate <= limit for estimate in self._estimates(case))

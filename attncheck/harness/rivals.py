@@ -40,7 +40,7 @@ def rivals(call: Call, spec: Spec) -> Iterator[Rival]:
         base = 2 if spec.lse_base == "e" else "e"
         yield Rival(f"lse_base_{base}", f"the LSE is in base {base}", spec={"lse_base": base})
     yield Rival("empty_rows_nan", "a row with no visible key gives NaN instead of 0", empty_rows=np.nan)
-    mean = problem.v.mean(2, keepdims=True)
+    mean = (problem.v if call.case.uses_cache else call["v"].repeat(call.case.group, 1)).mean(2, keepdims=True)
     yield Rival("empty_rows_mean", "a row with no visible key gives the mean of V instead of 0", empty_rows=mean)
 
 

@@ -13,7 +13,8 @@ from attncheck.harness.subject import Step
 from attncheck.harness.sweep import Sweep
 from attncheck.harness.trial import Property
 
-HYPOTHESIS_EVERY = 16  # steps; its draws cost several times the sweep's, and spread less
+HYPOTHESIS_EVERY = 32  # steps; its draws cost several times the sweep's, and spread less
+HYPOTHESIS_FROM = 1000  # steps; importing it costs as much as a hundred
 FIRST_CHEAP = 60  # steps, in which every property meets a small case
 DRAWS = 60  # for one step, before its property is passed over this time
 
@@ -39,7 +40,7 @@ class Schedule:
         largest = 1500 if only or self.taken <= FIRST_CHEAP else 1e9
         for draw in range(DRAWS):
             self.sweep.begin()
-            if draw == 0 and largest > 1500 and self.taken % HYPOTHESIS_EVERY == 0:
+            if draw == 0 and not only and self.taken > HYPOTHESIS_FROM and self.taken % HYPOTHESIS_EVERY == 0:
                 case = next(self.drawn_cases)
             else:
                 choices = [name for name in chosen.any_of if name not in self.spec.missing]

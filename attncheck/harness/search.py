@@ -69,7 +69,7 @@ class Search:
             refused = outcome and (outcome.status == "declined" or (outcome.failure and not outcome.failure.claim))
             self.schedule.report(accepted=not refused)
             if self.progress and self.elapsed > next_progress:
-                next_progress += max(10.0, self.settings.search_seconds / 10)
+                next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 10)
                 self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")
 
     def _steps(self) -> Iterator[Step | None]:
@@ -79,17 +79,18 @@ class Search:
         for each in sorted(self.properties, key=lambda each: not each.weight):
             tally = self.tallies[each.name]
             for _ in range(CATCH_UP_TRIES):
-                if not (tally.checked or tally.failed or self.done):
+                if not (tally.checked or tally.failed or tally.known > 4 or self.done):
                     yield self.schedule.next(each)
 
     def take(self, step: Step) -> Outcome | None:
         tally = self.tallies.setdefault(step.property.name, Tally())
-        steered = self.triage.steer(step)
+        steered = self.steer(step)
         if steered is None:
             _count(tally.unchecked, "it would repeat a crash or hang")
             return None
         step = steered
-        if not self.subject.pace.affordable(step.case, min(self.settings.search_seconds, self.settings.timeout) / 8):
+        seconds = min(max(0.25, self.settings.search_seconds / 200), self.settings.timeout / 8)
+        if not self.subject.pace.affordable(step.case, seconds):
             _count(tally.unchecked, "too large for this backend's pace")
             return None
         self.steps += 1
@@ -109,6 +110,9 @@ class Search:
         self.triage.history.append(step)
         return outcome
 
+    def steer(self, step: Step) -> Step | None:
+        return self.triage.steer(step)
+
     def attempt(self, step: Step) -> Outcome:
         return self.subject.attempt(step)
 
@@ -120,6 +124,7 @@ class Search:
             verdict.seconds_to_find = verdict.seconds_to_find or seen_at
         else:
             tally.known += 1
+            tally.checked += self.triage.last_control_passed is step.property
 
     def _note(self, tally: Tally, step: Step, failure: Failure) -> None:
         if is_remark(step, failure):

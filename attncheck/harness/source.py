@@ -64,10 +64,22 @@ class _Tidy(ast.NodeTransformer):
         node.decorator_list = [d for d in node.decorator_list if "backend" not in ast.unparse(d)]
         if not self._ran(node.body):  # compiled, or called by a tracer: nothing is known of its branches
             return _Tidy(None).generic_visit(node)
-        self.generic_visit(node)
-        returns = [index for index, statement in enumerate(node.body) if isinstance(statement, ast.Return)]
-        node.body = node.body[: returns[0] + 1] if returns else node.body or [ast.Pass()]
+        return self.generic_visit(node)
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        body = getattr(node, "body", None)
+        if isinstance(body, list) and self._ran(body):
+            last = max(index for index, statement in enumerate(body) if self._ran([statement]))
+            del body[last + 1 :]
+        super().generic_visit(node)
+        if getattr(node, "body", None) == [] and not isinstance(node, ast.Module):
+            node.body = [ast.Pass()]  # type: ignore[attr-defined]
         return node
+
+    def visit_Try(self, node: ast.Try) -> Any:
+        if node.finalbody or node.orelse or self._ran([line for handler in node.handlers for line in handler.body]):
+            return self.generic_visit(node)
+        return self.generic_visit(ast.Module(node.body, [])).body  # type: ignore[attr-defined]
 
     def visit_arg(self, node: ast.arg) -> ast.AST:
         return ast.arg(node.arg)

@@ -48,18 +48,18 @@ OPTIONS: dict[str, Weights] = {
     "grads": GRADS,
     "mode": _evenly(["no_grad", "inference_mode"]),
     "logits": _evenly(get_args(Logits)[1:], zero=2, needle=2),
-    "offset": {100.0: 2, -100.0: 2, -200.0: 2, 16.0: 1, -16.0: 1, -2e4: 1, 2e4: 0.5, -1e5: 1, 1e5: 0.5},
+    "offset": {100.0: 2, -100.0: 2, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
     "values": _evenly(get_args(Values)[1:], one_hot=3),
     "upstream": _evenly(get_args(Upstream)[1:]),
     **dict.fromkeys(LAYOUT_FIELDS, LAYOUTS),
 }
 # How often a field is on, as a multiple of the case's density of features.
-OFTEN = {"causal": 1.5, "grads": 1.4, "logits": 1.4, "empty_rows": 1.5, "mode": 0.6, "offset": 0.9}
+OFTEN = {"causal": 1.5, "grads": 1.4, "logits": 1.4, "empty_rows": 1.5, "mode": 0.6, "offset": 1.3}
 OFTEN |= dict.fromkeys(("mask_shape", "bias_shape", "bias_holes", "shared_prefix", "rotary_partial"), 2)
 OFTEN |= dict.fromkeys(("q_layout", "k_layout", "v_layout"), 0.7) | {"nan_slots": 4, "dropout_p": 0}
 CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "storage")
 
-TINY: Weights = {1: 3, 2: 3, 3: 3, 4: 2, 5: 2, 6: 1, 7: 1}
+TINY: Weights = {1: 2, 2: 1.5, 3: 1.5, 4: 1, 5: 1, 6: 0.5, 7: 0.5}
 TILE_EDGES: Weights = {8: 3, 16: 4, 32: 4, 48: 1, 64: 5, 96: 1, 128: 4, 160: 0.3, 192: 1, 256: 2.5, 320: 0.3}
 TILE_EDGES |= {384: 0.5, 512: 1.5, 768: 0.3, 1024: 0.8, 2048: 0.5, 4096: 0.3, 8192: 0.1}
 LONG: Weights = {16384: 0.05, 32768: 0.15, 65536: 0.25}
@@ -70,7 +70,7 @@ BATCHES: Weights = {1: 50, 2: 30, 3: 10, 4: 3, 5: 2, 9: 1, 17: 0.7, 33: 0.5, 65:
 KV_HEADS: Weights = {1: 45, 2: 32, 3: 10, 4: 5, 5: 2, 8: 2, 12: 1, 17: 0.7, 33: 0.5, 65: 0.4, 300: 0.4}
 GROUPS: Weights = {1: 50, 2: 20, 3: 12, 4: 6, 5: 2, 6: 2, 7: 2, 8: 3, 16: 1, 33: 0.4}
 # Spend by cost: most cases are tiny, and a few are large.
-ALLOWANCES: Weights = {12_000: 70, 50_000: 21, 200_000: 6.5, 1_200_000: 2.5}
+ALLOWANCES: Weights = {20_000: 72, 60_000: 21, 200_000: 5.5, 1_200_000: 1.5}
 
 
 class Chooser(Protocol):
@@ -84,7 +84,7 @@ class Chooser(Protocol):
 def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest: float = 1e9) -> Case:
     """A case inside the limits, with the `wanted` fields on where it can, costing about `largest` at most."""
     # Some cases have few features and some many: fast paths need the one, interactions the other.
-    density = choose.pick("density", {0.08: 2, 0.2: 4, 0.35: 3, 0.55: 1})
+    density = choose.pick("density", {0.08: 1.5, 0.2: 3, 0.35: 4, 0.55: 2})
     cached = any(name in wanted for name in CACHE_OPTIONS)
     family = "cache" if cached else choose.pick("family", {"dense": 6, "cache": 2, "packed": 1})
     if "sequences" in wanted or (wanted and not cached):
@@ -111,12 +111,12 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
     late: dict[str, Any] = {}
     if on("window"):
         sides = choose.pick("window_sides", {"left": 4, "both": 4, "right": 1})
-        left, right = (_reach(choose, name, case.kv_len) for name in ("left", "right"))
+        left, right = (_reach(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
         late["window"] = (None if sides == "right" else left, None if sides == "left" else right)
     if on("kv_lens") or family == "cache":
         late["kv_lens"] = tuple(_up_to(choose, f"kv_lens{b}", case.kv_len) for b in range(min(case.batch, 4)))
     if on("kv_starts"):
-        late["kv_starts"] = tuple(_reach(choose, f"start{b}", case.kv_len) for b in range(min(case.batch, 4)))
+        late["kv_starts"] = tuple(_up_to(choose, f"start{b}", n) for b, n in enumerate(late["kv_lens"]))
     if on("page_size"):
         late["page_size"] = choose.pick("page_size", _evenly(spec.page_sizes))
     if on("storage"):
@@ -206,7 +206,8 @@ def _trimmed(case: Case, spec: Spec, choose: Chooser, allowance: float) -> Case:
 
 def _reach(choose: Chooser, name: str, length: int) -> int:
     """A distance from 0 up to about `length`."""
-    options = {edge: weight for edge, weight in (TINY | TILE_EDGES).items() if edge <= length}
+    # Only long sequences have room for the far edges, so they spend themselves on those.
+    options = {edge: weight * (1 + 2 * (4 * edge >= length)) for edge, weight in LENGTHS.items() if edge <= length}
     edge = choose.pick(name, {0: 4, length: 1} | options)
     return int(edge + (choose.pick(f"{name}_near", {0: 2, -1: 2, 1: 1}) if edge >= 8 else 0))
 
@@ -215,13 +216,13 @@ def _up_to(choose: Chooser, name: str, length: int) -> int:
     kind = choose.pick(f"{name}_kind", {"edge": 4, "any": 3, "full": 2, "one_short": 1, "empty": 1})
     if kind == "edge":
         return _reach(choose, name, length)
-    return 1 + choose.below(name, length) if kind == "any" else {"full": length, "one_short": length - 1}.get(kind, 0)
+    return choose.below(name, length + 1) if kind == "any" else {"full": length, "one_short": max(0, length - 1)}.get(kind, 0)
 
 
 def _sequences(choose: Chooser, q_len: int, kv_len: int) -> tuple[tuple[int, int], ...]:
-    equal = choose.chance("equal_sequences", 0.4)
-    sequences = []
-    for index in range(choose.pick("sequence_count", {2: 4, 3: 4, 1: 1, 5: 1})):
-        queries = _up_to(choose, f"queries{index}", q_len)
-        sequences.append((queries, queries if equal else _up_to(choose, f"keys{index}", kv_len)))
-    return tuple(sequences)
+    indices = range(choose.pick("sequence_count", {2: 4, 3: 4, 1: 1, 5: 1}))
+    queries = [_up_to(choose, f"queries{index}", q_len) for index in indices]
+    keys = {"equal": queries, "equal_in_total": queries[::-1]}.get(
+        choose.pick("key_counts", {"equal": 3, "equal_in_total": 1, "free": 5})
+    ) or [_up_to(choose, f"keys{index}", kv_len) for index in indices]
+    return tuple(zip(queries, keys, strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from attncheck.harness.investigation import Fault, investigate
 from attncheck.harness.lab import Reproducer
 from attncheck.harness.ledger import Entry, without_trigger
 from attncheck.harness.subject import Step, Subject
+from attncheck.harness.trial import Property
 from attncheck.harness.trigger import Trigger, fires
 
 MOST_FAULTS = 12
@@ -24,6 +26,7 @@ class Triage:
         self.faults: list[Fault] = []
         self.hits: Counter[str] = Counter()
         self.history: deque[Step] = deque(maxlen=HISTORY)
+        self.last_control_passed: Property | None = None
         self.seconds = 0.0  # spent on investigations
 
     def settle(self, step: Step, failure: Failure) -> Entry | Fault:
@@ -48,6 +51,8 @@ class Triage:
             if control and outcome and outcome.failure:
                 step, failure = control, outcome.failure
                 continue
+            passed = control and outcome and outcome.status == "passed"
+            self.last_control_passed = control.property if control and passed else None
             if isinstance(verdict, Entry):
                 self.hits[verdict.id] += 1
             else:
@@ -70,6 +75,8 @@ class Triage:
 
     def _by_trigger(self, failure: Failure) -> tuple[Fault, Trigger] | None:
         for fault in self.faults:
+            if fault.special and not (failure.claim and failure.claim.says):
+                continue
             if fault.failure.kind == failure.kind and _could_spoil(fault.failure.output, failure.output):
                 for trigger in fault.routes:
                     if fires(trigger, failure.case):
@@ -94,8 +101,10 @@ class Triage:
         self.faults.append(fault)
         is_other = (lambda *_: False) if self._is_other(step, failure) else self._is_other
         # A slow backend, or one that must be restarted, needs longer for the same experiments.
-        slow = 4 if failure.symptom == "hang" or self.subject.pace.estimate(step.case.edit(q_len=1, kv_len=1)) > 0.02 else 1
+        slow = 4 if failure.symptom == "hang" or 0.01 < self.subject.pace.quickest < math.inf else 1
         investigate(self.subject, fault, list(self.history), self.shrink_seconds * slow, is_other)
+        if fault.special:
+            fault.found_by = fault.known.step.property.name
         self.history.clear()
         self.subject.restart()
         fault.seconds_to_explain = time.monotonic() - started

@@ -194,8 +194,7 @@ class Trial:
                 self.fail("form", f"{name} has shape {list(array.shape)}, and should have {list(shape)}")
             if device != self.device.partition(":")[0]:
                 self.fail("form", f"{name} is on {device}, and should be on {self.device}")
-            promoted = call.case.bias_float32 and dtype == "float32"
-            if (name == "out" and dtype != call.case.dtype and not promoted) or dtype not in FORMATS:
+            if (name == "out" and dtype != call.case.dtype) or dtype not in FORMATS:
                 self.fail("form", f"{name} is {dtype}, and should be {call.case.dtype}")
         if result.mutated:
             self.fail("mutated", f"the call changes its input {result.mutated[0]}, or memory beside it")

@@ -30,14 +30,20 @@ def _tamed(case: Case) -> Case:
     return case.edit(offset=0.0, logits=logits, bias=bias, sinks=case.sinks and "normal")
 
 
+def can_square(case: Case) -> bool:
+    """Whether the shorter side can grow to the longer one at a bearable cost."""
+    return case.batch * case.q_heads * max(case.q_len, case.kv_len) ** 2 <= 2**21
+
+
 def _squared(case: Case) -> Case:
     if case.sequences:
         return case.edit(sequences=tuple((max(lengths),) * 2 for lengths in case.sequences))
-    return case.edit(q_len=max(case.q_len, case.kv_len), kv_len=max(case.q_len, case.kv_len))
+    length = (max if can_square(case) else min)(case.q_len, case.kv_len)
+    return case.edit(q_len=length, kv_len=length, kv_lens=case.kv_lens and (length,))
 
 
 def _lengths(case: Case) -> tuple[tuple[int, int], ...]:
-    return case.sequences or ((case.q_len, case.kv_len),)
+    return case.sequences or tuple((case.q_len, keys) for keys in case.kv_lens or [case.kv_len])
 
 
 # Traits that no single field holds: how to read each, and how to take it away.
@@ -84,5 +90,5 @@ def removed(name: str, condition: Condition, case: Case, spec: Spec) -> Case:
 def family(trigger: Trigger) -> set[str]:
     """The trigger's traits, with different routes to the same thing under one name."""
     same = dict.fromkeys(LAYOUT_FIELDS, "layout") | {"more_queries": "lengths_differ"}
-    same |= dict.fromkeys(("q_heads", "kv_heads"), "heads")
+    same |= dict.fromkeys(("q_heads", "kv_heads", "group"), "heads")
     return {same.get(name, name) for name in trigger}

@@ -52,6 +52,8 @@ def queries_and_keys(case: Case, rng: Generator, overflow: bool) -> tuple[Array,
             product = min(product, FORMATS[case.dtype].largest / 3 / max(1, abs(scale)))
         root = 2.0 ** (math.log2(product) // 2)
         q[..., 0], k[..., 0] = math.copysign(root, case.offset * scale), product / root
+        if case.seed % 4:  # every other row stays ordinary, and so keeps a sharp bound
+            q[..., 0] *= sum(np.indices(q_shape[:3], sparse=True)) % 2 == 0
     return q, k
 
 

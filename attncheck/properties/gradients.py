@@ -28,9 +28,9 @@ def gradients(t: Trial) -> None:
 )
 def hidden_key_gradients(t: Trial) -> None:
     """A key that no query sees enters no product, so its gradients are exactly 0."""
+    _run_backward(t)
     if t.expected().problem.visible.any(2).all():
         t.skip("the case hides no key from every query")
-    _run_backward(t)
 
 
 @invariant(uses=["grads", "group"], when=lambda c: {"k", "v"} & set(c.grads), supported=_exact)
@@ -47,6 +47,6 @@ def gqa_gradients(t: Trial) -> None:
 )
 def empty_row_gradients(t: Trial) -> None:
     """A row with no visible key is constant, so it adds 0 to every gradient, and never NaN."""
+    _run_backward(t)
     if not t.expected().empty_rows:
         t.skip("the case has no fully masked row")
-    _run_backward(t)

@@ -30,12 +30,19 @@ def fresh_outputs(t: Trial) -> None:
 
 @invariant(weight=1.5)
 def no_history(t: Trial) -> None:
-    """A call gives the same whatever came before, even a call that differs in one thing only."""
+    """A call gives the same whatever came before, even a call of the same shapes, or one that differs in one thing."""
     case = t.case
-    dtype = t.spec.dtypes[t.rng.integers(len(t.spec.dtypes))]
+    other_values = {
+        "seed": case.seed + 1,
+        "scale": case.scale and case.scale * 2,
+        "softcap": case.softcap and case.softcap * 2,
+        "window": case.window and tuple(side if side is None else side // 2 or side + 1 for side in case.window),
+        "kv_lens": case.kv_lens and tuple(n // 2 + 1 for n in case.kv_lens),
+    }
     options = [name for name in ("causal", "scale", "window", "softcap", "kv_lens", "alibi") if case.has(name)]
-    siblings = [case.without(name) for name in options] + [case.edit(seed=case.seed + 1), case.edit(dtype=dtype)]
-    siblings += [case.edit(**{name: getattr(case, name) + 1}) for name in ("q_len", "kv_len", "head_dim")]
+    siblings = [case.without(name) for name in options] + [case.edit(**other_values)] * 6
+    siblings += [case.edit(dtype=t.spec.dtypes[t.rng.integers(len(t.spec.dtypes))])]
+    siblings += [case.edit(**{name: getattr(case, name) + 1}) for name in ("q_len", "kv_len", "head_dim", "batch")]
     t.run(build(fit(siblings[t.rng.integers(len(siblings))], t.spec), t.spec))
     t.run()
 

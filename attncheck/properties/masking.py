@@ -63,9 +63,9 @@ def causal_alignment(t: Trial) -> None:
 )
 def fully_masked_rows(t: Trial) -> None:
     """A row with no visible key is a sum of nothing: output 0, and an LSE of -inf."""
+    t.run()
     if not t.expected().empty_rows:
         t.skip("the case has no fully masked row")
-    t.run()
 
 
 @invariant(uses=["window"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"])

@@ -23,14 +23,18 @@ def merge(reports: Sequence[Report]) -> Report:
                 same.also = sorted({*same.also, *finding.also, finding.property} - {same.property})
             else:
                 findings.append(finding.model_copy())
-    missing = [
+    lost = [shard for report in reports for shard in report.missing_shards]
+    return reports[0].model_copy(update={"runs": list(runs.values()), "findings": findings, "missing_shards": lost})
+
+
+def missing_shards(report: Report) -> list[str]:
+    return [
         f"shard {index}/{count} of {run.backend}"
-        for run in runs.values()
+        for run in report.runs
         for count in sorted({int(shard.partition("/")[2]) for shard in run.shards})
         for index in range(1, count + 1)
         if f"{index}/{count}" not in run.shards
     ]
-    return reports[0].model_copy(update={"runs": list(runs.values()), "findings": findings, "missing_shards": missing})
 
 
 def _same_fault(a: Finding, b: Finding) -> bool:

@@ -52,7 +52,11 @@ def versions(packages: dict[str, str]) -> str:
 def cell(value: float) -> str:
     if value == 0:
         return "."
-    return f"{value:.2f}" if 0.005 <= abs(value) < 10 else f"{value:.2g}"
+    if abs(value) >= 1e5:
+        return f"{value:.0e}".replace("e+0", "e").replace("e+", "e") if abs(value) < 1e99 else "inf"
+    if abs(value) >= 10:
+        return f"{value:.0f}"
+    return f"{value:.2f}" if not abs(value) < 0.005 else f"{value:.0e}"
 
 
 def grid_lines(grids: list[Grid]) -> list[str]:

@@ -24,7 +24,7 @@ from attncheck.harness.recording import Recording
 from attncheck.harness.source import standalone_source
 from attncheck.reports.rendering import render
 
-LARGEST_LITERAL = 48  # elements
+LARGEST_LITERAL = 64  # elements
 GONE = "The bug is gone."
 STILL_THERE = "The bug is there"
 

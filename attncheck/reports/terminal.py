@@ -10,6 +10,8 @@ from attncheck.harness.findings import Finding, Gate, Report, Run
 from attncheck.harness.settings import Settings
 from attncheck.reports.rendering import grid_lines, printable, verdict, versions
 
+MOST_REASONS = 12
+
 
 def header(name: str, description: Description, kernels: list[str], settings: Settings) -> str:
     kernel = f"; kernel: {', '.join(kernels)}" if kernels else ""
@@ -55,8 +57,10 @@ def run_lines(run: Run) -> Iterator[str]:
         counts = (tally.failed, 8), (tally.known, 7), (sum(tally.declined.values()), 10), (sum(tally.unchecked.values()), 11)
         row = f"  {name:<22}{tally.checked:>8}" + "".join(f"{count or '':>{width}}" for count, width in counts)
         yield f"{row}  {' '.join(f'[{mark}]' for mark in sorted(why))}".rstrip()
-    for reason, mark in marks.items():
+    for reason, mark in list(marks.items())[:MOST_REASONS]:
         yield f"  [{mark}] {reasons[reason]:,} {reason}"
+    if len(marks) > MOST_REASONS:
+        yield f"  [{MOST_REASONS + 1}] and up: rarer reasons, which report.html lists"
     if absent := [name for name in run.properties if name not in supported]:
         yield f"  not supported: {', '.join(absent)}"
     missed = {name: reach.missed for name, reach in run.coverage.items() if reach.missed}

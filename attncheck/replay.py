@@ -1,0 +1,96 @@
+"""Reruns saved findings: on any backend, or across versions to find the first that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from attncheck import engine
+from attncheck.harness.environments import interpreter_for
+from attncheck.harness.errors import UsageError
+from attncheck.harness.findings import Finding, Status
+from attncheck.harness.recording import Recording, find_saved, load
+from attncheck.harness.settings import Settings
+from attncheck.harness.subject import Outcome, Step, Subject
+from attncheck.reports.rendering import printable, versions
+
+Say = Callable[[str], object]
+
+
+def _outcome(subject: Subject, finding: Finding, recording: Recording) -> Outcome:
+    if reason := next(filter(None, (subject.refuses(call.case) for call in recording.calls)), None):
+        return Outcome("declined", reason)
+    if subject.returned:
+        subject.restart()
+    outcome = subject.attempt(Step(recording.as_property(finding.property), finding.case))
+    # A bound too wide for the values still shows that a crash or a NaN is gone.
+    return Outcome("passed") if outcome.status == "unchecked" and outcome.trial else outcome
+
+
+def _describe(outcome: Outcome) -> str:
+    word = {"failed": "FAILS", "passed": "passes", "declined": "declined", "unchecked": "not checked"}[outcome.status]
+    return printable(f"{word}: {outcome.reason}" if outcome.reason else word)
+
+
+def replay(paths: Sequence[Path], backend: str | None, side: str | None, settings: Settings, say: Say) -> Status:
+    saved = [load(found) for path in paths for found in find_saved(path)]
+    python = interpreter_for(side, say) if side else None
+    statuses = []
+    for name in dict.fromkeys(backend or _own_backend(finding) for finding, _ in saved):
+        with engine.opened(engine.target_of(name, python), settings) as subject:
+            say(printable(f"{name}: {versions(subject.description.versions)} on {subject.description.device}"))
+            for finding, recording in saved:
+                if backend or finding.backend == name:
+                    outcome = _outcome(subject, finding, recording)
+                    statuses.append(outcome.status)
+                    say(f"  {finding.id} {_describe(outcome)}\n    saved as: {printable(finding.diagnosis)}")
+    if "failed" in statuses:
+        return Status.FINDINGS
+    if "passed" in statuses:
+        return Status.PASSED
+    say("Nothing was checked: " + ("the backend declined every saved finding." if saved else "no saved finding is there."))
+    return Status.NOTHING_CHECKED
+
+
+def _own_backend(finding: Finding) -> str:
+    """A saved file never chooses what is imported, unless that is the user's own code, here."""
+    module = finding.backend.partition(":")[0]
+    local = module.isprintable() and (Path(module.split(".")[0]).is_dir() or Path(f"{module.removesuffix('.py')}.py").is_file())
+    if ":" in finding.backend and (not local or module.startswith((".", "/"))):
+        name = printable(finding.backend)
+        raise UsageError(f"{finding.id} was found in {name}, which is not in this folder. To run it, add --backend {name}")
+    return finding.backend
+
+
+def bisect(path: Path, sides: Sequence[str], backend: str | None, settings: Settings, say: Say) -> Status:
+    found = find_saved(path)
+    if len(found) != 1:
+        raise UsageError(f"{path} holds {len(found)} findings. Name one folder under findings/.")
+    finding, recording = load(found[0])
+    fails: dict[str, bool | None] = {}
+
+    def probe(side: str) -> bool | None:
+        if side not in fails:
+            target = engine.target_of(backend or _own_backend(finding), interpreter_for(side, say))
+            with engine.opened(target, settings, side) as subject:
+                outcome = _outcome(subject, finding, recording)
+                say(f"{side} ({versions(subject.description.versions)}) {_describe(outcome)}")
+            fails[side] = {"failed": True, "passed": False}.get(outcome.status)
+        return fails[side]
+
+    # It may have been fixed again by the last, so the search needs a failing end first.
+    end = 0 if probe(sides[0]) else next((i for i in reversed(range(len(sides))) if probe(sides[i])), None)
+    if end is None:
+        judged = False in fails.values()
+        say("It fails on none of them." if judged else "Nothing was checked: every one declined it.")
+        return Status.FINDINGS if judged else Status.NOTHING_CHECKED
+    first, earlier = sides[end], list(sides[:end])
+    while earlier:
+        middle = len(earlier) // 2
+        verdict = probe(earlier[middle])
+        if verdict:
+            first, earlier = earlier[middle], earlier[:middle]
+        else:
+            earlier = earlier[:middle] * (verdict is None) + earlier[middle + 1 :]
+    say(f"First failing: {first}" + (" (the first in the list, so it may be older)" if end == 0 else ""))
+    return Status.PASSED

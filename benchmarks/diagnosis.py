@@ -1,0 +1,95 @@
+"""Over the zoo: one finding for each fault, a right cause and trigger, shrinking, and the scripts.
+
+    python benchmarks/diagnosis.py [--python INTERPRETER_WITHOUT_ATTNCHECK] [--part 1/2] [NAME ...]
+"""
+
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import click
+from common import ROOT, opened_zoo
+
+import zoo
+from attncheck import writeup
+from attncheck.harness.search import Search
+from attncheck.harness.settings import Settings
+from attncheck.harness.trigger import family
+from attncheck.properties import PROPERTIES
+
+# Our traits, under the names that the zoo's labels use.
+LABELS = {
+    "dropout_p": "dropout", "extreme_scores": "logits", "sequences": "packed", "page_size": "paged",
+    "storage": "quantised", "bias_holes": "bias", "mask_shape": "mask", "bias_shape": "bias",
+}  # fmt: skip
+
+
+class _UntilExplained(Search):
+    """Goes on for `extra` seconds past the first fault, to see whether it is reported twice."""
+
+    extra = 3.0
+
+    @property
+    def done(self):
+        faults = self.triage.faults
+        return super().done or bool(faults and self.elapsed > faults[0].seconds_to_find + self.extra)
+
+
+def exit_status(finding, python: str, fixed: bool) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in finding.files.items():
+            Path(folder, name).write_bytes(content)
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "ZOO_FIXED": str(int(fixed))}
+        return subprocess.run([python, "repro.py"], cwd=folder, env=environment, capture_output=True).returncode
+
+
+@click.command(help=__doc__)
+@click.option("--seed", default=0)
+@click.option("--python", help="Run each script under this interpreter, on the fault and on its fixed twin.")
+@click.option("--part", default="1/1")
+@click.argument("names", nargs=-1)
+def main(seed, python, part, names):
+    index, count = map(int, part.split("/"))
+    names = (names or list(zoo.FAULTS))[index - 1 :: count]
+    totals, seconds = Counter(), []
+    settings = Settings(seed=seed, report=None)
+    with opened_zoo() as kernels:
+        for name in names:
+            label, subject = zoo.FAULTS[name], kernels.subject(name)
+            search = _UntilExplained(subject, PROPERTIES, settings)
+            search.run()
+            faults = search.triage.faults
+            checks = {"caught": bool(faults), "one finding": len(faults) == 1}
+            if faults:
+                first, case = faults[0], faults[0].known.case
+                cause = first.explanation and first.explanation.cause
+                traits = {LABELS.get(trait, trait) for trait in family(first.trigger or {})}
+                traits |= {"append"} if case.rotary else set()
+                needs = {"heads" if need == "group" else need for need in label.needs}
+                checks["no other cause than the label's"] = cause in (None, label.cause)
+                checks["cause or trigger as labelled"] = bool(cause and cause == label.cause) or needs <= traits
+                keys = sum(n for _, n in case.sequences) if case.sequences else case.kv_len
+                checks["shrunk"] = keys <= (label.keys or 2)
+                totals["cause named"] += bool(cause)
+                if python:
+                    started = time.monotonic()
+                    finding = writeup.write_up(first, subject, PROPERTIES, settings)
+                    seconds.append(first.seconds_to_explain + time.monotonic() - started)
+                    checks["script fails"] = finding.reproduced and exit_status(finding, python, False) != 0
+                    checks["script passes on the twin"] = exit_status(finding, python, True) == 0
+            totals.update(check for check, held in checks.items() if held)
+            if missed := [check for check, held in checks.items() if not held]:
+                print(f"{name} {label.cause} {label.needs} {label.keys}: NOT {missed}")
+                for fault in faults:
+                    print(f"    {fault.diagnosis}\n      {fault.known.case}", flush=True)
+    print(f"of {len(names)}:", dict(totals))
+    if seconds:
+        print(f"median from first sight to written finding: {statistics.median(seconds):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
