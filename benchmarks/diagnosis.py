@@ -69,7 +69,7 @@ def main(seed, python, part, names):
                 cause = first.explanation and first.explanation.cause
                 traits = {LABELS.get(trait, trait) for trait in family(first.trigger or {})}
                 traits |= {"append"} if case.rotary else set()
-                needs = {"heads" if need == "group" else need for need in label.needs}
+                needs = {{"group": "heads", "v_dim": "head_dim"}.get(need, need) for need in label.needs}
                 checks["no other cause than the label's"] = cause in (None, label.cause)
                 checks["cause or trigger as labelled"] = bool(cause and cause == label.cause) or needs <= traits
                 keys = sum(n for _, n in case.sequences) if case.sequences else case.kv_len

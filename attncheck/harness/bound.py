@@ -141,5 +141,6 @@ def backward_bound(
         "dq": summed(product_error, product_size, k_size, n, 4),
         "dk": summed(transposed(product_error), transposed(product_size), q_size, rows * group, 3 + group),
         "dv": summed(transposed(weight_error), transposed(weight), dout, rows * group, 1 + group),
+        "weight": weight_error.max(),
         "dbias": dscore_error + (3 * a.u + rows * p.q.shape[0] * p.q.shape[1] * a.e) * dscore_size,
     }

@@ -102,8 +102,11 @@ def _masks(call: Call, spec: Spec, rng: Generator) -> dict[str, Tensor]:
     if case.key_mask:
         tensors["key_mask"] = Tensor(kept["key_mask"][:, 0, 0], "bool", case.mask_layout)
     if case.bias:
-        size = {"normal": 1, "large": 8}.get(case.bias, 0)
-        finite = conform(values.eighths(rng, *kept["bias"].shape) * size + 0.0, case.bias_layout)
+        shape, size = kept["bias"].shape, {"normal": 1, "shifted": 1, "large": 8}.get(case.bias, 0)
+        finite = values.eighths(rng, *shape) * size + 0.0
+        if case.bias == "shifted":
+            finite += rng.choice([-128, -16, 16, 128], size=(*shape[:-1], 1))
+        finite = conform(finite, case.bias_layout)
         lowest = -min(FORMATS[case.dtype].largest, FORMATS["float32"].largest)
         bias = np.where(kept["bias"], finite, lowest if case.bias == "sentinel" else -np.inf)
         dtype = "float32" if case.bias_float32 else case.dtype

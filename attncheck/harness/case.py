@@ -11,7 +11,7 @@ Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "fal
 Values = Literal["normal", "one_hot", "index", "ones", "shifted", "tiny", "huge"]
 Upstream = Literal["normal", "ones", "one_column", "one_row"]
 Pattern = Literal[
-    "random", "last_only", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none"
+    "random", "last_only", "ends", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none"
 ]
 MaskShape = Literal[
     "bhqk", "b1qk", "1hqk", "11qk", "b11k", "bh1k", "1h1k", "111k", "hqk", "qk", "1k", "k", "bhq1", "q1"
@@ -68,7 +68,7 @@ class Case:
     return_lse: bool = False
     mask: Pattern | None = None
     mask_shape: MaskShape = "bhqk"
-    bias: Literal["normal", "zero", "large", "sentinel"] | None = None
+    bias: Literal["normal", "zero", "large", "shifted", "sentinel"] | None = None
     bias_holes: Pattern | None = None
     bias_shape: MaskShape = "bhqk"
     bias_float32: bool = False

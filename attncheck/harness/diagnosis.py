@@ -28,7 +28,7 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     """On a shrunk case many rivals coincide, so one is named only if it reproduces larger failures too."""
     if not explicable(known.failure) or known.before:
         return None
-    failing, passing = [(known.failure.calls[-1], known.failure.result)], []
+    failing, passing = [known.failure], []
     for case in dict.fromkeys(_probes(known.case)):
         moved = lab.moved(known, case)
         outcome = lab.outcome(moved) if moved and not lab.out_of_time else None
@@ -36,15 +36,17 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
             passing.append((outcome.trial.calls[-1], outcome.trial.results[-1]))
         elif moved and outcome and outcome.failure and explicable(outcome.failure):
             if not lab.is_other(moved.step, outcome.failure):
-                failing.append((outcome.failure.calls[-1], outcome.failure.result))
+                failing.append(outcome.failure)
     if len(failing) < LEAST_FAILING_PROBES:
         return None
 
-    fitting = fits(*failing[0], lab.spec)
-    for call, result in failing[1:]:
-        fitting = fits(call, result, lab.spec, fitting)
-    if all(np.isnan(result["out"]).any() for _, result in failing):  # NaN looks the same whatever its source
+    fitting = fits(failing[0].calls[-1], failing[0].result, lab.spec)
+    for failure in failing[1:]:
+        fitting = fits(failure.calls[-1], failure.result, lab.spec, fitting)
+    if all(failure.symptom == "nan" for failure in failing):  # NaN looks the same whatever its source
         fitting = {sentence: rival for sentence, rival in fitting.items() if rival.cause == "empty_rows_nan"}
+    elif not any(map(_telling, failing)):
+        return None
     agreed = [fits(call, result, lab.spec, fitting) for call, result in passing]
     scores = {
         sentence: (sum(sentence in each for each in agreed), not rival.last_resort)
@@ -56,6 +58,13 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     if len({rival.cause for rival in best}) != 1:
         return None
     return Explanation(best[0].cause, best[0].sentence)
+
+
+def _telling(failure: Failure) -> bool:
+    """Zeros have many sources too, and with one key nearly every mistake gives that key's value."""
+    assert failure.claim
+    wrong = excess(failure.got, failure.claim.expected, failure.claim.allowed) > 1
+    return failure.case.kv_len > 1 and bool(failure.got[wrong].any())
 
 
 def explicable(failure: Failure) -> bool:

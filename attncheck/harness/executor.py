@@ -26,7 +26,7 @@ from attncheck.harness.contract import Description, read_spec
 from attncheck.harness.errors import UsageError
 from attncheck.harness.source import standalone_source
 
-LARGEST_FILLED = 2**27  # elements; a larger buffer only spreads a few rows apart, and stays untouched
+LARGEST_WATCHED = 2**30  # elements; a larger buffer only spreads a few rows apart, and stays untouched
 KERNEL_NAME = re.compile(r"::.*(attention|attn|flash)", re.IGNORECASE)
 
 
@@ -71,7 +71,7 @@ class Executor:
         except RuntimeError:
             return Result("declined", "its inputs do not fit in memory")
         watched = {
-            name: tensors[name] if argument.size > LARGEST_FILLED else buffers[argument.buffer]
+            name: tensors[name] if argument.size > LARGEST_WATCHED else buffers[argument.buffer]
             for name, argument in request.arguments.items()
             if name not in request.written
         }
@@ -142,7 +142,7 @@ class Executor:
         values, dtype, strides, offset, size, buffer = argument
         if buffer not in buffers:
             buffers[buffer] = torch.empty(size, dtype=getattr(torch, dtype), device=self.device)
-            if size != values.size and size <= LARGEST_FILLED:
+            if offset:  # every layout with gaps has a margin, but for a huge stride
                 buffers[buffer].fill_(float("nan") if buffers[buffer].is_floating_point() else 1)
         stored = values[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else values
         buffers[buffer].as_strided(stored.shape, strides, offset).copy_(torch.from_numpy(stored))

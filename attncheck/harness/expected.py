@@ -57,7 +57,8 @@ def expect(
         for name, (value, allowed) in ranges.items():
             ranges[name] = Range(value, np.where(undefined if name == "out" else undefined[..., 0], ANYTHING, allowed))
     sharp = bool((ranges["out"].allowed <= 0.5 * got["value_size"] + 4 * a.eta * p.k.shape[2]).any())
-    if "dq" in got and not undefined.any():
+    # Where rounding alone could overflow a recomputed weight, inf * 0 may put NaN in any gradient.
+    if "dq" in got and not undefined.any() and got["weight_error"] < 1e4:
         for name in call.case.grads:
             shape = got["dq"].shape if name == "q" else call[name].shape
             value, allowed = (_summed_to(shape, got[key]) for key in (f"d{name}", f"d{name}_error"))

@@ -13,6 +13,8 @@ from attncheck.harness.shrink import Shrinker
 from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trigger import Trigger, family
 
+# Traits that often only give a fault room to show.
+CIRCUMSTANCES = {"batch", "heads", "q_len", "kv_len", "lengths_differ", "empty_rows"}
 LIMIT_ADVICE = "If this input is outside the backend's limits, declare them: @attncheck.backend(dtypes=[...], "
 LIMIT_ADVICE += "head_dims=[...], accepts=...), or raise NotImplementedError"
 
@@ -79,6 +81,10 @@ class Fault:
             return True
         if mine & theirs & {"empty_rows", "extreme_scores"}:
             return True
+        features = [traits - CIRCUMSTANCES for traits in (mine, theirs)]
+        if unexplained and features[0] and (features[0] == features[1] or len(features[0] & features[1] - {"grads"}) > 1):
+            if not features[0] <= {"grads", "dtype"}:
+                return True
         return mine <= theirs or theirs <= mine
 
 
@@ -118,5 +124,5 @@ def _is_faint(lab: Lab, known: Reproducer) -> bool:
     # Masks are drawn from the seed too, so only a case without them shows what the values do.
     case = known.case
     reseeded = [lab.moved(known, case.edit(seed=case.seed + 4 * n)) for n in range(1, 9)]
-    masked = {case.mask, case.bias_holes} - {None, "all", "none", "last_only", "triangle"}
+    masked = {case.mask, case.bias_holes} - {None, "all", "none", "last_only", "ends", "triangle"}
     return not masked and not lab.out_of_time and sum(bool(moved and lab.retry(moved)) for moved in reseeded) < 6

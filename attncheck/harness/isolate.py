@@ -108,6 +108,8 @@ def _phrase(name: str, condition: Condition) -> str:
         return f"in {values}" if name == "dtype" else f"with {name} {values}"
     if name.endswith("_layout"):
         return f"when {name.removesuffix('_layout')} is not plainly contiguous"
+    if name.endswith("_shape"):
+        return f"when the {name.removesuffix('_shape')} is broadcast"
     return WORDS.get(name, f"with {name}")
 
 

@@ -36,7 +36,7 @@ class Entry(BaseModel):
     symptoms: list[Symptom] = Field(min_length=1)
     outputs: list[str] = []
     message: str = ""
-    witness: CheckedCase | None = None  # none for a change that a gate accepts
+    witness: CheckedCase | None = None  # without one, nobody is told when the bug is gone
 
     @model_validator(mode="before")
     @classmethod
@@ -86,7 +86,7 @@ class Entry(BaseModel):
     def control(self, step: Step, failure: Failure, spec: Spec) -> Step | None:
         """The same case with the trigger removed."""
         names = self.remove or list(self.when)[:1]
-        if self.property != reference.name and not self.remove:
+        if self.property != reference.name and not self.when:
             return without_trigger({}, Step(reference, step.case), failure.case, spec)
         return without_trigger({name: self.when[name] for name in names}, step, failure.case, spec)
 

@@ -31,7 +31,8 @@ def pattern(name: str, shape: tuple[int, ...], rng: Generator) -> Array:
     elif name == "triangle":
         kept = keys <= rows + full[3] - full[2]
     else:
-        kept = {"last_only": keys == full[3] - 1, "all": np.True_, "none": np.False_}[name]
+        last = keys == full[3] - 1
+        kept = {"last_only": last, "ends": last | (keys == 0), "all": np.True_, "none": np.False_}[name]
     return np.broadcast_to(kept, full).reshape(shape).copy()
 
 

@@ -1,7 +1,7 @@
 """Predicts how long a backend needs for a case, so that a slow one is neither starved nor taken for hung."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from attncheck.harness.case import Case
 
@@ -11,23 +11,30 @@ Size = tuple[int, ...]
 def _size(case: Case) -> Size:
     """Each factor that time may grow with, as a power of two."""
     factors = (case.batch * case.q_heads * len(case.sequences or "1"), case.q_len // 4, case.kv_len // 4)
-    return (*(max(1, factor).bit_length() for factor in factors), 2 * bool(case.grads))
+    return tuple(max(1, factor).bit_length() for factor in factors)
+
+
+def _path(case: Case) -> Hashable:
+    """What may select another kernel, with another pace."""
+    return case.variant, bool(case.kv_lens), bool(case.grads)
 
 
 class Pace:
     def __init__(self) -> None:
-        self.fastest: dict[Size, float] = {}
+        self.fastest: dict[Hashable, dict[Size, float]] = {}
         self.quickest = math.inf
 
     def record(self, case: Case, seconds: float) -> None:
-        size = _size(case)
-        self.fastest[size] = min(seconds, self.fastest.get(size, math.inf))
+        size, seen = _size(case), self.fastest.setdefault(_path(case), {})
+        seen[size] = min(seconds, seen.get(size, math.inf))
         self.quickest = min(seconds, self.quickest)
 
     def _estimates(self, case: Case) -> Iterator[float]:
         """Each is an upper one for a call, if time grows at most in proportion to each factor."""
-        size = _size(case)
-        for seen, seconds in self.fastest.items():
+        size, own = _size(case), self.fastest.get(_path(case))
+        # A first call may be slow for once, and must not close its path for good.
+        untried = {(2, 2, 4): self.quickest} if self.fastest else {}
+        for seen, seconds in (untried | own if own and len(own) < 3 else own or untried).items():
             yield seconds * 2 ** sum(a - b for a, b in zip(size, seen, strict=True) if a > b)
 
     def estimate(self, case: Case) -> float:

@@ -74,7 +74,7 @@ class Worker(Runner):
 
     def __init__(self, target: Target, device: str | None) -> None:
         self.target, self.device = target, device
-        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.control, theirs = socket.socketpair()
         self.replies = self.control.makefile("rb")
         self.connection: Connection | None = None
@@ -150,6 +150,7 @@ class Worker(Runner):
     def _exchange(self, method: str, arguments: tuple[Any, ...], timeout: float) -> Any:
         assert self.connection
         self.log.truncate(0)
+        self.log.seek(0)
         try:
             send(self.connection, (method, arguments, timeout))
             if not self.connection.poll(timeout):

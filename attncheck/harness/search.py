@@ -15,6 +15,7 @@ from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
 from attncheck.harness.trial import Property, by_name
 from attncheck.harness.triage import MOST_FAULTS, Triage
+from attncheck.harness.trigger import fires
 
 CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
 MOST_REASONS = 12
@@ -90,7 +91,7 @@ class Search:
             return None
         step = steered
         seconds = min(max(0.25, self.settings.search_seconds / 200), self.settings.timeout / 8)
-        if not self.subject.pace.affordable(step.case, seconds):
+        if not (self.subject.spec.compiles or self.subject.pace.affordable(step.case, seconds)):
             _count(tally.unchecked, "too large for this backend's pace")
             return None
         self.steps += 1
@@ -137,7 +138,7 @@ class Search:
         for entry in self.entries:
             chosen = by_name(self.properties, entry.property)
             case = chosen.adapt(entry.witness, self.subject.spec) if chosen and entry.witness else None
-            if not (chosen and case) or (entry.witness and self.subject.refuses(entry.witness)):
+            if not (chosen and case) or not fires(entry.when, case):
                 continue
             outcome = self.subject.attempt(Step(chosen, case))
             if outcome.failure:

@@ -10,7 +10,7 @@ from attncheck.harness.space import LONG, TILE_EDGES
 from attncheck.harness.subject import Step
 from attncheck.harness.trigger import SIZES
 
-LADDER = sorted({0, 1, 2, 3, 4, 5, *(edge + step for edge in TILE_EDGES | LONG for step in (-1, 0, 1))})
+LADDER = sorted({0, 1, 2, 3, 4, 5, *(edge + step for edge in TILE_EDGES | LONG for step in (-1, 0, 1, 2))})
 RECIPES = ("logits", "values", "upstream", "seed")
 SWITCHES = tuple(name for name in PLAIN if name not in (*SIZES, *RECIPES, "dtype", "variant"))
 # For a field that has to stay on, its values from the simplest up.
@@ -21,9 +21,9 @@ SIMPLEST: dict[str, tuple[Any, ...]] = {
     "sinks": ("normal",),
     "dropout_p": (0.5,),
     "offset": (16.0, -16.0, 100.0, -100.0, -200.0),
-    "mask": ("all", "last_only", "none", "triangle", "random"),
+    "mask": ("all", "last_only", "ends", "none", "triangle", "random"),
     "bias": ("zero", "normal"),
-    "bias_holes": ("last_only", "none", "triangle", "random"),
+    "bias_holes": ("last_only", "ends", "none", "triangle", "random"),
     "key_mask": ("right", "left"),
     "rotary": ("halves",),
     **{name: ("guarded", "transposed") for name in PLAIN if name.endswith("_layout")},
@@ -114,7 +114,7 @@ class Shrinker:
                 cases.append(alone.edit(window=tuple(side and 0 for side in case.window)))
             for name in ("mask", "bias_holes"):
                 if case.has(name):
-                    cases.append(alone.edit(**{name: "last_only"}))
+                    cases += [alone.edit(**{name: pattern}) for pattern in ("last_only", "ends")]
             return cases
 
         self._try(self.case.edit(q_len=1), seeds=0)
@@ -127,6 +127,10 @@ class Shrinker:
                 items = getattr(self.case, name)
                 if len(items) > max(1, index):
                     self._try(self.case.edit(**{name: items[:index] + items[index + 1 :]}), seeds=0)
+        if sequences := self.case.sequences:  # by rank, which keeps equal lengths equal
+            ranks = sorted({n for pair in sequences for n in pair})
+            ranked = [tuple(tuple(ranks.index(n) + least for n in pair) for pair in sequences) for least in (0, 1)]
+            self._try(*(self.case.edit(sequences=each, empty_rows=True) for each in ranked))
         for name in ("window", "kv_lens", "kv_starts", "sequences", "steps"):
             for path in _number_paths(getattr(self.case, name) or (), name)[:12]:
                 self._lower_at(name, path)

@@ -33,7 +33,7 @@ OPTIONS: dict[str, Weights] = {
     "return_lse": {True: 1},
     "mask": PATTERNS,
     "mask_shape": _evenly(get_args(MaskShape)[1:]),
-    "bias": {"normal": 4, "zero": 1, "large": 1, "sentinel": 1},
+    "bias": {"normal": 4, "zero": 1, "large": 1, "shifted": 0.5, "sentinel": 1},
     "bias_holes": PATTERNS,
     "bias_shape": _evenly(get_args(MaskShape)[1:]),
     "bias_float32": {True: 1},

@@ -25,7 +25,7 @@ Trigger = dict[str, Condition]
 
 
 def _tamed(case: Case) -> Case:
-    bias = "normal" if case.bias in ("large", "sentinel") else case.bias
+    bias = "normal" if case.bias in ("large", "shifted", "sentinel") else case.bias
     logits = case.logits if case.logits in MILD_LOGITS else "normal"
     return case.edit(offset=0.0, logits=logits, bias=bias, sinks=case.sinks and "normal")
 
@@ -49,6 +49,7 @@ def _lengths(case: Case) -> tuple[tuple[int, int], ...]:
 # Traits that no single field holds: how to read each, and how to take it away.
 DERIVED: dict[str, tuple[Callable[[Case], Any], Callable[[Case], Case]]] = {
     "extreme_scores": (lambda c: _tamed(c) != c, _tamed),
+    "layouts": (lambda c: tuple(getattr(c, n) for n in LAYOUT_FIELDS if c.has(n)), lambda c: c.without(*LAYOUT_FIELDS)),
     "lengths_differ": (lambda c: any(q != kv for q, kv in _lengths(c)), _squared),
     "more_queries": (lambda c: any(q > kv for q, kv in _lengths(c)), _squared),
 }
@@ -89,6 +90,6 @@ def removed(name: str, condition: Condition, case: Case, spec: Spec) -> Case:
 
 def family(trigger: Trigger) -> set[str]:
     """The trigger's traits, with different routes to the same thing under one name."""
-    same = dict.fromkeys(LAYOUT_FIELDS, "layout") | {"more_queries": "lengths_differ"}
+    same = dict.fromkeys(LAYOUT_FIELDS, "layout") | {"more_queries": "lengths_differ", "v_dim": "head_dim"}
     same |= dict.fromkeys(("q_heads", "kv_heads", "group"), "heads")
     return {same.get(name, name) for name in trigger}

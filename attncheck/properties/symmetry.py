@@ -6,6 +6,7 @@ the sum of those. Each call is held to its own reference, since rounding the cha
 
 import numpy as np
 
+from attncheck.harness.build import build
 from attncheck.harness.call import Call
 from attncheck.harness.dtypes import Array
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
@@ -67,12 +68,11 @@ def head_independence(t: Trial) -> None:
     t.run(taken(t.call, q_heads=head, kv_heads=head // t.case.group))
 
 
-@invariant(uses=["bias"], without=["sinks"], when=lambda c: c.bias != "sentinel", weight=0.5)
+@invariant(uses=["bias"], fixes={"bias": "normal"}, without=["sinks"], weight=0.5)
 def bias_shift(t: Trial) -> None:
     """Softmax ignores a constant added to a whole row."""
     t.run()
-    shift = t.rng.choice([-128, -16, 16, 128], size=(*t.call["bias"].shape[:-1], 1))
-    t.run(t.call.changed(bias=t.call["bias"] + shift))
+    t.run(build(t.case.edit(bias="shifted"), t.spec))
 
 
 @invariant(uses=["return_lse"], weight=2)
