@@ -57,7 +57,14 @@ def commands() -> None:
 @click.option("-x", "stop_at_first", is_flag=True, help="Stop at the first finding.")
 @click.option("--on", "side", metavar="SIDE", help=f"Run in another environment: {SIDE_HELP}")
 @settings_options()
-def run(names: tuple[str, ...], backends: tuple[str, ...], properties: tuple[str, ...], stop_at_first: bool, side: str | None, **options: Any) -> int:
+def run(
+    names: tuple[str, ...],
+    backends: tuple[str, ...],
+    properties: tuple[str, ...],
+    stop_at_first: bool,
+    side: str | None,
+    **options: Any,
+) -> int:
     """Check backends, as `pytest --backend` does."""
     from attncheck import engine
     from attncheck.harness.environments import interpreter_for

@@ -132,7 +132,9 @@ def discover(target: Target, settings: Settings) -> tuple[str, Status]:
         search.run()
     comments = [f"Could not tell {what}." for what in discovery.unknown]
     comments += [f"No convention explains this fault: {fault.diagnosis}" for fault in search.triage.faults]
-    comments.append(f"Keywords: {', '.join(sorted(subject.spec.keywords)) or 'none'}. Checked on {search.steps:,} cases.")
+    comments.append(
+        f"Keywords: {', '.join(sorted(subject.spec.keywords)) or 'none'}. Checked on {search.steps:,} cases."
+    )
     lines = [decorator_text(subject.spec), *(f"# {printable(comment)}" for comment in comments)]
     return "\n".join(lines), Status.FINDINGS if search.triage.faults else Status.PASSED
 

@@ -106,7 +106,9 @@ def _other_changes(comparison: Comparison) -> Iterator[Change]:
 def _model_loses(comparison: Comparison, reason: str) -> bool:
     """Whether the case that showed the loss is still declined once it has the model's shapes."""
     step, workload = comparison.lost[reason], comparison.settings.workload
-    case = workload and step.property.adapt(workload.pin(step.case.edit(batch=1, q_len=2, kv_len=2)), comparison.old.spec)
+    case = workload and step.property.adapt(
+        workload.pin(step.case.edit(batch=1, q_len=2, kv_len=2)), comparison.old.spec
+    )
     if not case:
         return True
     return bool(comparison.new.refuses(case)) or comparison.new.attempt(step._replace(case=case)).status == "declined"

@@ -72,7 +72,9 @@ class PropertyItem(pytest.Item):
         for finding in report.findings:
             if self.name in (finding.property, *finding.also):
                 brief = f"{printable(finding.diagnosis)} (the same fault as above)"
-                texts.append(brief if finding.id in shard.shown else terminal.finding_text(finding, shard.run.settings.report))
+                texts.append(
+                    brief if finding.id in shard.shown else terminal.finding_text(finding, shard.run.settings.report)
+                )
                 shard.shown.add(finding.id)
         if texts:
             pytest.fail("\n\n".join(texts), pytrace=False)
@@ -138,7 +140,9 @@ class Session:
         return (yield)
 
     def search(self, shard: Shard) -> Report:
-        properties = [item.checks for item in shard.session.items if isinstance(item, PropertyItem) and item.parent is shard]
+        properties = [
+            item.checks for item in shard.session.items if isinstance(item, PropertyItem) and item.parent is shard
+        ]
         settings = self.settings.model_copy(update={"shard": shard.shard})
         try:
             subject = self._subject(shard.backend)

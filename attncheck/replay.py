@@ -48,17 +48,24 @@ def replay(paths: Sequence[Path], backend: str | None, side: str | None, setting
         return Status.FINDINGS
     if "passed" in statuses:
         return Status.PASSED
-    say("Nothing was checked: " + ("the backend declined every saved finding." if saved else "no saved finding is there."))
+    say(
+        "Nothing was checked: "
+        + ("the backend declined every saved finding." if saved else "no saved finding is there.")
+    )
     return Status.NOTHING_CHECKED
 
 
 def _own_backend(finding: Finding) -> str:
     """A saved file never chooses what is imported, unless that is the user's own code, here."""
     module = finding.backend.partition(":")[0]
-    local = module.isprintable() and (Path(module.split(".")[0]).is_dir() or Path(f"{module.removesuffix('.py')}.py").is_file())
+    local = module.isprintable() and (
+        Path(module.split(".")[0]).is_dir() or Path(f"{module.removesuffix('.py')}.py").is_file()
+    )
     if ":" in finding.backend and (not local or module.startswith((".", "/"))):
         name = printable(finding.backend)
-        raise UsageError(f"{finding.id} was found in {name}, which is not in this folder. To run it, add --backend {name}")
+        raise UsageError(
+            f"{finding.id} was found in {name}, which is not in this folder. To run it, add --backend {name}"
+        )
     return finding.backend
 
 

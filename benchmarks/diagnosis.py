@@ -1,6 +1,6 @@
 """Over the zoo: one finding for each fault, a right cause and trigger, shrinking, and the scripts.
 
-    python benchmarks/diagnosis.py [--python INTERPRETER_WITHOUT_ATTNCHECK] [--part 1/2] [NAME ...]
+python benchmarks/diagnosis.py [--python INTERPRETER_WITHOUT_ATTNCHECK] [--part 1/2] [NAME ...]
 """
 
 import os
@@ -12,7 +12,6 @@ from collections import Counter
 from pathlib import Path
 
 import click
-from common import ROOT, opened_zoo
 
 import zoo
 from attncheck import writeup
@@ -20,6 +19,7 @@ from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
 from attncheck.harness.trigger import family
 from attncheck.properties import PROPERTIES
+from common import ROOT, opened_zoo
 
 # Our traits, under the names that the zoo's labels use.
 LABELS = {

@@ -52,7 +52,9 @@ def varlen(
     return varlen_attn(*packed, **options)[None]
 
 
-@backend(layout="bshd", gqa=False, contiguous=True, causal="top_left", accepts=lambda case: all(map(all, case.sequences)))
+@backend(
+    layout="bshd", gqa=False, contiguous=True, causal="top_left", accepts=lambda case: all(map(all, case.sequences))
+)
 def nested(
     q: Tensor,
     k: Tensor,

@@ -52,7 +52,7 @@ def transformers(
             batch_size=len(q),
             q_length=q.shape[2],
             kv_length=k.shape[2],
-            q_offset=k.shape[2] - q.shape[2],
+            q_offset=k.shape[2] - q.shape[2] if causal else 0,
             mask_function=masking_utils.sliding_window_causal_mask_function(size) if size else rule,
             attention_mask=key_mask,
             local_size=size,
@@ -84,5 +84,10 @@ SHARED = {
 eager = backend(transformers, variants=["eager"], kernel="Gemma 2's and gpt-oss's eager attention", **SHARED)
 sdpa = backend(transformers, variants=["sdpa"], without=["softcap"], **SHARED)
 flex = backend(
-    transformers, variants=["flex_attention"], kernel="compiled flex_attention", without=["dropout_p"], compiles=True, **SHARED
+    transformers,
+    variants=["flex_attention"],
+    kernel="compiled flex_attention",
+    without=["dropout_p"],
+    compiles=True,
+    **SHARED,
 )

@@ -46,15 +46,21 @@ def cache_bias(
         if causal:
             local = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask
             return local.from_seqlens_local(queries, room, keys, window[0] + 1).to(device)
-        return masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(queries, room, keys, *window).to(device)
+        return masks.BlockDiagonalLocalAttentionPaddedKeysMask.from_seqlens_local(queries, room, keys, *window).to(
+            device
+        )
     if table is not None:
-        paged = masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.PagedBlockDiagonalPaddedKeysMask
+        paged = (
+            masks.PagedBlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.PagedBlockDiagonalPaddedKeysMask
+        )
         return paged.from_seqlens(queries, keys, table, room, device=device)
     padded = masks.BlockDiagonalCausalWithOffsetPaddedKeysMask if causal else masks.BlockDiagonalPaddedKeysMask
     return padded.from_seqlens(queries, room, keys, device=device)
 
 
-def gappy_bias(queries: list[int], starts: list[int], keys: list[int], causal: bool, window: Window, device: Any) -> Any:
+def gappy_bias(
+    queries: list[int], starts: list[int], keys: list[int], causal: bool, window: Window, device: Any
+) -> Any:
     from xformers.ops.fmha import attn_bias as masks
 
     if window is not None:
@@ -117,7 +123,9 @@ def xformers(
     op = module and (module.FwOp, getattr(module, "BwOp", None))
     try:
         if not return_lse:
-            return fmha.memory_efficient_attention(q, k, v, attn_bias, dropout_p, scale, op=op).reshape(batch, q_len, heads, -1)
+            return fmha.memory_efficient_attention(q, k, v, attn_bias, dropout_p, scale, op=op).reshape(
+                batch, q_len, heads, -1
+            )
         with torch.no_grad():
             forward = fmha.memory_efficient_attention_forward_requires_grad
             out, lse = forward(q, k, v, attn_bias, dropout_p, scale, op=op and op[0])
@@ -152,7 +160,13 @@ def _run_on_interpreter() -> None:
     torch.cuda.get_device_capability = lambda device=None: (8, 0)
 
 
-SHARED = {"layout": "bshd", "packages": ["xformers"], "nan_safe_cache": True, "empty_lse": "undefined", "page_sizes": [256]}
+SHARED = {
+    "layout": "bshd",
+    "packages": ["xformers"],
+    "nan_safe_cache": True,
+    "empty_lse": "undefined",
+    "page_sizes": [256],
+}
 ON_GPU = SHARED | {
     "device": "cuda",
     "setup": _import_xformers,

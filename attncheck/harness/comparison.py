@@ -83,10 +83,11 @@ class Comparison(Search):
         self.kernel_changes: Counter[tuple[str, str]] = Counter()
         self.drift: dict[str, Drift] = defaultdict(Drift)
 
-    def steer(self, step: Step) -> Step | None:
+    def steer(self, step: Step) -> Step | str:
+        steered: Step | str = step
         for triage in (self.triage, self.fixed, self.shared):
-            step = step and triage.steer(step)  # type: ignore[assignment]
-        return step
+            steered = steered if isinstance(steered, str) else triage.steer(steered)
+        return steered
 
     def attempt(self, step: Step) -> Outcome:
         self.old.tracing = self.new.tracing = self.steps % TRACE_EVERY == 0

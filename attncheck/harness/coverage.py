@@ -37,7 +37,10 @@ def _parts(case: Case) -> Iterator[tuple[str, Any]]:
     for name in SWITCHED_ON:
         if fields[name]:
             yield name, True
-    yield "lengths", "equal" if case.q_len == case.kv_len else "more keys" if case.q_len < case.kv_len else "more queries"
+    yield (
+        "lengths",
+        "equal" if case.q_len == case.kv_len else "more keys" if case.q_len < case.kv_len else "more queries",
+    )
 
 
 class Coverage:
@@ -59,7 +62,11 @@ class Coverage:
                 for context in CONTEXTS:
                     case = fit(Case().edit(**context | {name: value}), spec)
                     wanted = (name, "lengths")
-                    possible |= {part: None for part in _parts(case) if part[0] in wanted and (name != "grads" or case.grads == value)}
+                    possible |= {
+                        part: None
+                        for part in _parts(case)
+                        if part[0] in wanted and (name != "grads" or case.grads == value)
+                    }
         summary: dict[str, Reach] = {}
         for part in possible:
             reach = summary.setdefault(part[0], Reach(reached=[], missed=[]))

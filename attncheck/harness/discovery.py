@@ -72,7 +72,9 @@ class Discovery:
     def _find_layout(self) -> bool:
         declared, taken = self.spec.layout, None
         for length, dim, dtype in itertools.product((128, 256, 8), (64, 16, 128, 32, 8), self.spec.dtypes[::-1]):
-            self.base = fit(Case(q_heads=2, kv_heads=2, q_len=length, kv_len=length, head_dim=dim).edit(dtype=dtype), self.spec)
+            self.base = fit(
+                Case(q_heads=2, kv_heads=2, q_len=length, kv_len=length, head_dim=dim).edit(dtype=dtype), self.spec
+            )
             for layout in dict.fromkeys((declared, "bhsd", "bshd")):
                 self.declare(layout=layout)
                 if self._try(self.base).status == "passed":
@@ -145,7 +147,9 @@ class Discovery:
             self.unknown.append(f"{name}: of the known conventions, {why}")
 
     def _find_tf32(self) -> None:
-        probes = [case.edit(values=values) for case in self._probes((), dtype="float32")[:12] for values in ("normal", "huge")]
+        probes = [
+            case.edit(values=values) for case in self._probes((), dtype="float32")[:12] for values in ("normal", "huge")
+        ]
         if "float32" not in self.spec.dtypes or self.spec.tf32 or not self._failures(probes):
             return
         self.declare(tf32=True)
@@ -156,7 +160,9 @@ class Discovery:
             self.subject.execute(call.changed(**{name: x * factor for name, x in short.items()}))
             for factor in (1, 1 + 2**-14)
         ]
-        same = all(result.status == "ok" for result in results) and np.mean(results[0]["out"] == results[1]["out"]) > 0.5
+        same = (
+            all(result.status == "ok" for result in results) and np.mean(results[0]["out"] == results[1]["out"]) > 0.5
+        )
         self.declare(tf32=bool(same) and self._failures(probes) == 0)
 
     def _find_empty_rows(self) -> None:
@@ -200,7 +206,9 @@ def decorator_hint(subject: Subject, faults: Sequence[Fault]) -> str | None:
         steps = [Step(fault.known.step.property, case) for fault, case in zip(faults, cases, strict=True) if case]
         if any(subject.attempt(step).failure for step in steps):
             return None
-        return f"If these are its conventions and limits rather than bugs, declare them:\n{decorator_text(subject.spec)}"
+        return (
+            f"If these are its conventions and limits rather than bugs, declare them:\n{decorator_text(subject.spec)}"
+        )
     finally:
         subject.spec = declared
 

@@ -51,7 +51,15 @@ class Executor:
         hardware = torch.cuda.get_device_name(self.device) if on_gpu else platform.machine()
         versions = self.versions | {"python": platform.python_version()}
         portable = replace(self.spec, accepts=None, setup=None)
-        return Description(portable, bool(self.spec.accepts), bool(self.spec.setup), versions, str(self.device), hardware, torch.cuda.device_count() if on_gpu else 0)
+        return Description(
+            portable,
+            bool(self.spec.accepts),
+            bool(self.spec.setup),
+            versions,
+            str(self.device),
+            hardware,
+            torch.cuda.device_count() if on_gpu else 0,
+        )
 
     def refuses(self, case: Case) -> str | None:
         assert self.spec.accepts

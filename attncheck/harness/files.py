@@ -48,7 +48,9 @@ def validated(model: type[Model], data: Any, source: object) -> Model:
         field = ".".join(map(str, error["loc"]))
         if error["type"] in unknown:
             schema = model.model_json_schema()
-            names = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
+            names = {
+                name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())
+            }
             hint = suggest(str(error["loc"][-1]), names if error["loc"][1:] else model.model_fields)
             raise UsageError(f"{source}: unknown key {field!r}. {hint}") from None
         problem = error["msg"].removeprefix("Value error, ")

@@ -21,7 +21,9 @@ def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
     ratio = ratio[..., None] if claim.output == "lse" else ratio.reshape((1,) * (4 - ratio.ndim) + ratio.shape)
     b, h, i, j = np.unravel_index(np.argmax(ratio), ratio.shape)
     rows = _around(i, ratio.shape[2], ROWS)
-    grids = [_grid(f"error over bound, {claim.output}[{b}, {h}]", ratio[b, h], rows, _around(j, ratio.shape[3], COLUMNS))]
+    grids = [
+        _grid(f"error over bound, {claim.output}[{b}, {h}]", ratio[b, h], rows, _around(j, ratio.shape[3], COLUMNS))
+    ]
     if claim.output == "out" and not call.case.uses_cache and "dropout_p" not in call:
         call = Call(call.case.without("grads"), call.changed(dout=None).tensors, call.options, np.array(rows))
         expected = np.zeros((rows.stop, call.case.kv_len))

@@ -14,7 +14,7 @@ from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trigger import Trigger, family
 
 # Traits that often only give a fault room to show.
-CIRCUMSTANCES = {"batch", "heads", "q_len", "kv_len", "lengths_differ", "empty_rows"}
+CIRCUMSTANCES = {"batch", "heads", "q_len", "kv_len", "lengths_differ", "empty_rows", "empty_sequence"}
 LIMIT_ADVICE = "If this input is outside the backend's limits, declare them: @attncheck.backend(dtypes=[...], "
 LIMIT_ADVICE += "head_dims=[...], accepts=...), or raise NotImplementedError"
 
@@ -54,14 +54,20 @@ class Fault:
         if not known.confirmed:
             when.append("seen once, and not when repeated")
         sentence = "; ".join(filter(None, [what.rstrip("."), *when])) + "."
-        sentence = sentence[0].upper() + sentence[1:] if sentence.startswith(("the", "causal ", "a ", "every", "each", "key ")) else sentence
+        sentence = (
+            sentence[0].upper() + sentence[1:]
+            if sentence.startswith(("the", "causal ", "a ", "every", "each", "key "))
+            else sentence
+        )
         return f"{sentence} {LIMIT_ADVICE}." if symptom == "error" else sentence
 
     def is_same_as(self, other: Fault) -> bool:
         """Both are minimal, so every trait of a trigger is one whose removal cures that case."""
         if self.explanation and other.explanation:
             ignored = self.explanation.cause == "option_ignored"
-            return self.explanation == other.explanation if ignored else self.explanation.cause == other.explanation.cause
+            return (
+                self.explanation == other.explanation if ignored else self.explanation.cause == other.explanation.cause
+            )
         if self.failure.kind[0] != other.failure.kind[0]:
             return False
         if self.failure.symptom == "error" or self.failure.kind != other.failure.kind:
@@ -82,7 +88,11 @@ class Fault:
         if mine & theirs & {"empty_rows", "extreme_scores"}:
             return True
         features = [traits - CIRCUMSTANCES for traits in (mine, theirs)]
-        if unexplained and features[0] and (features[0] == features[1] or len(features[0] & features[1] - {"grads"}) > 1):
+        if (
+            unexplained
+            and features[0]
+            and (features[0] == features[1] or len(features[0] & features[1] - {"grads"}) > 1)
+        ):
             if not features[0] <= {"grads", "dtype"}:
                 return True
         return mine <= theirs or theirs <= mine

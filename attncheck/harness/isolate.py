@@ -24,6 +24,7 @@ WORDS = {
     "empty_rows": "when a row has no visible key",
     "extreme_scores": "with large scores",
     "lengths_differ": "when the lengths differ",
+    "empty_sequence": "when a packed sequence is empty",
     "more_queries": "with more queries than keys",
     "v_dim": "when v has another head dim",
     "grads": "when inputs need gradients",
@@ -41,7 +42,9 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
     """Only conditions whose removal was seen to cure the case."""
     case = known.case
     candidates: Trigger = {name: True for name in SWITCHES if case.has(name) and name != "offset"}
-    candidates |= {name: True for name in ("extreme_scores", "lengths_differ") if holds(name, True, case)}
+    candidates |= {
+        name: True for name in ("extreme_scores", "lengths_differ", "empty_sequence") if holds(name, True, case)
+    }
     if not can_square(case):
         candidates.pop("lengths_differ", None)
     for name, least in THRESHOLD_FROM.items():
@@ -111,5 +114,3 @@ def _phrase(name: str, condition: Condition) -> str:
     if name.endswith("_shape"):
         return f"when the {name.removesuffix('_shape')} is broadcast"
     return WORDS.get(name, f"with {name}")
-
-

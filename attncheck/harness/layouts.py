@@ -53,9 +53,7 @@ def place(shape: tuple[int, ...], layout: str, heads_inside: bool = False) -> Pl
     """Where a [B,H,L,D] tensor, or its last axes, lies. `heads_inside` makes [B,L,H,D] the plain order."""
     full = [1] * (4 - len(shape)) + list(shape)
     order = [0, 2, 1, 3] if heads_inside != (layout == "transposed") else [0, 1, 2, 3]
-    order = {"heads_first": [2, 1, 0, 3], "column_major": [0, 1, 3, 2], "packed": [0, 2, 1, 3]}.get(
-        layout, order
-    )
+    order = {"heads_first": [2, 1, 0, 3], "column_major": [0, 1, 3, 2], "packed": [0, 2, 1, 3]}.get(layout, order)
     room = list(full)
     padding = {"longer_buffer": (2, 7), "wider_buffer": (3, 8), "odd_rows": (3, 1), "more_heads": (1, 1)}
     if layout in padding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
@@ -36,6 +37,7 @@ class Entry(BaseModel):
     symptoms: list[Symptom] = Field(min_length=1)
     outputs: list[str] = []
     message: str = ""
+    avoid: bool = False  # the bug corrupts memory, so the search must keep off its trigger
     witness: CheckedCase | None = None  # without one, nobody is told when the bug is gone
 
     @model_validator(mode="before")
@@ -62,6 +64,10 @@ class Entry(BaseModel):
             raise ValueError("`remove` may name only conditions of `when`")
         return self
 
+    @functools.cached_property
+    def removal(self) -> Trigger:
+        return {name: self.when[name] for name in self.remove or list(self.when)[:1]}
+
     def applies(self, backend: str, description: Description) -> bool:
         versions = description.versions
         return (
@@ -77,7 +83,7 @@ class Entry(BaseModel):
         """Trigger and symptom agree. It is a match only once the control passes too."""
         return (
             failure.symptom in self.symptoms
-            and (not self.outputs or failure.output in self.outputs)
+            and (not self.outputs or not failure.claim or failure.output in self.outputs)
             and self.message in failure.message
             and self.property in (reference.name, step.property.name)
             and fires(self.when, failure.case)
@@ -85,10 +91,9 @@ class Entry(BaseModel):
 
     def control(self, step: Step, failure: Failure, spec: Spec) -> Step | None:
         """The same case with the trigger removed."""
-        names = self.remove or list(self.when)[:1]
         if self.property != reference.name and not self.when:
             return without_trigger({}, Step(reference, step.case), failure.case, spec)
-        return without_trigger({name: self.when[name] for name in names}, step, failure.case, spec)
+        return without_trigger(self.removal, step, failure.case, spec)
 
 
 def without_trigger(conditions: Trigger, step: Step, failing: Case, spec: Spec) -> Step | None:
@@ -135,7 +140,9 @@ def entry_for(finding: Finding, routes: Iterable[Trigger]) -> str:
     for route in routes:
         # How a row came to be empty does not matter.
         when = {"empty_rows": True} if "empty_rows" in route else route
-        when = when | {name: route[name] for name in ("grads", "return_lse") if name in route and finding.output != "out"}
+        when = when | {
+            name: route[name] for name in ("grads", "return_lse") if name in route and finding.output != "out"
+        }
         fields = {
             "id": finding.id,
             "summary": finding.diagnosis,

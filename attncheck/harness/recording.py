@@ -172,7 +172,9 @@ def _read_arrays(path: Path) -> dict[str, Array]:
 
 
 def _call(index: int, saved: _SavedCall, arrays: dict[str, Array]) -> Call:
-    tensors: dict[str, Tensor] = {name: Tensor(arrays[f"{index}.{name}"], *form) for name, form in saved.tensors.items()}
+    tensors: dict[str, Tensor] = {
+        name: Tensor(arrays[f"{index}.{name}"], *form) for name, form in saved.tensors.items()
+    }
     rows = arrays[f"{index}.rows"] if saved.sampled_rows else None
     call, case = Call(saved.case, tensors, saved.options.model_dump(exclude_none=True), rows), saved.case
     for name, tensor in tensors.items():

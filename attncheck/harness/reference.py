@@ -65,9 +65,7 @@ def forward(p: Problem) -> Forward:
     total = row_sum(weights) + sink
     total = xp.where(total > 0, total, 1.0)
     weights, log_total = weights / total, xp.log(total)
-    return Forward(
-        capped, scores, logits - log_total, weights, sink / total, weights @ p.v, peak + log_total, has_keys
-    )
+    return Forward(capped, scores, logits - log_total, weights, sink / total, weights @ p.v, peak + log_total, has_keys)
 
 
 def backward(p: Problem, f: Forward) -> Backward:

@@ -181,5 +181,3 @@ def _keys(p: Problem) -> Iterator[Rival]:
     for which, hidden in dropped.items():
         problem = replace(p, visible=p.visible & ~hidden)
         yield Rival("key_dropped", f"{which} no weight", problem=problem, last_resort=True)
-
-

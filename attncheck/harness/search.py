@@ -13,8 +13,8 @@ from attncheck.harness.ledger import Entry
 from attncheck.harness.schedule import Schedule
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
-from attncheck.harness.trial import Property, by_name
 from attncheck.harness.triage import MOST_FAULTS, Triage
+from attncheck.harness.trial import Property, by_name
 from attncheck.harness.trigger import fires
 
 CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
@@ -86,8 +86,8 @@ class Search:
     def take(self, step: Step) -> Outcome | None:
         tally = self.tallies.setdefault(step.property.name, Tally())
         steered = self.steer(step)
-        if steered is None:
-            _count(tally.unchecked, "it would repeat a crash or hang")
+        if isinstance(steered, str):
+            _count(tally.unchecked, steered)
             return None
         step = steered
         seconds = min(max(0.25, self.settings.search_seconds / 200), self.settings.timeout / 8)
@@ -111,7 +111,7 @@ class Search:
         self.triage.history.append(step)
         return outcome
 
-    def steer(self, step: Step) -> Step | None:
+    def steer(self, step: Step) -> Step | str:
         return self.triage.steer(step)
 
     def attempt(self, step: Step) -> Outcome:
@@ -145,6 +145,8 @@ class Search:
                 self.triage.settle(Step(chosen, case), outcome.failure)
             elif outcome.status == "passed":
                 self.stale.add(entry.id)
+            if entry.avoid:
+                self.subject.restart()
 
     def summary(self) -> Run:
         subject, hits = self.subject, self.triage.hits

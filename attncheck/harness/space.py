@@ -216,7 +216,11 @@ def _up_to(choose: Chooser, name: str, length: int) -> int:
     kind = choose.pick(f"{name}_kind", {"edge": 4, "any": 3, "full": 2, "one_short": 1, "empty": 1})
     if kind == "edge":
         return _reach(choose, name, length)
-    return choose.below(name, length + 1) if kind == "any" else {"full": length, "one_short": max(0, length - 1)}.get(kind, 0)
+    return (
+        choose.below(name, length + 1)
+        if kind == "any"
+        else {"full": length, "one_short": max(0, length - 1)}.get(kind, 0)
+    )
 
 
 def _sequences(choose: Chooser, q_len: int, kv_len: int) -> tuple[tuple[int, int], ...]:

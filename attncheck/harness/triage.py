@@ -22,9 +22,10 @@ HISTORY = 2000  # steps
 
 class Triage:
     def __init__(self, subject: Subject, entries: Sequence[Entry], shrink_seconds: float) -> None:
-        self.subject, self.entries, self.shrink_seconds = subject, entries, shrink_seconds
+        self.subject, self.entries, self.shrink_seconds = subject, list(entries), shrink_seconds
         self.faults: list[Fault] = []
         self.hits: Counter[str] = Counter()
+        self.met: Counter[str] = Counter()  # steps on which an entry's trigger held
         self.history: deque[Step] = deque(maxlen=HISTORY)
         self.last_control_passed: Property | None = None
         self.seconds = 0.0  # spent on investigations
@@ -33,9 +34,13 @@ class Triage:
         """Takes the triggers of known faults out of the case one by one, until it passes or is a new fault."""
         found_by, spec = step.property.name, self.subject.spec
         verdict: Entry | Fault | None = None
+        removed: set[str] = set()
         for _ in range(8):
             if entry := next((entry for entry in self.entries if entry.suspects(step, failure)), None):
                 verdict, control = entry, entry.control(step, failure, spec)
+                removed.add(entry.id)
+                if entry.avoid:
+                    self.subject.restart()
                 if control is None and entry.when:
                     break
             elif seen := self._by_trigger(failure):
@@ -53,24 +58,32 @@ class Triage:
                 continue
             passed = control and outcome and outcome.status == "passed"
             self.last_control_passed = control.property if control and passed else None
-            if isinstance(verdict, Entry):
-                self.hits[verdict.id] += 1
-            else:
+            self.hits.update(removed)
+            if isinstance(verdict, Fault):
                 verdict.breaks.add(found_by)
             return verdict
         return self._investigate(step, failure, found_by)
 
-    def steer(self, step: Step) -> Step | None:
-        """Keeps the search away from a known crash or hang, each of which costs a process or a timeout."""
+    def steer(self, step: Step) -> Step | str:
+        """Moves a step off what is known to crash, hang or nearly always fail; or says why it cannot run."""
+        spec = self.subject.spec
         for fault in self.faults:
-            fatal = fault.failure.symptom == "hang" or (fault.failure.symptom == "crash" and step.property.name in fault.breaks)
-            for trigger in fault.routes if fatal else ():
-                if fires(trigger, step.case):
-                    conditions = dict(list(trigger.items())[:1])
-                    steered = without_trigger(conditions, step, step.case, self.subject.spec) if trigger else None
-                    if steered is None or steered.property is not step.property:
-                        return None
-                    step = steered
+            symptom = fault.failure.symptom
+            fatal = symptom == "hang" or (symptom == "crash" and step.property.name in fault.breaks)
+            for trigger in (route for route in fault.routes if fatal and fires(route, step.case)):
+                steered = without_trigger(dict(list(trigger.items())[:1]), step, step.case, spec) if trigger else None
+                if steered is None or steered.property is not step.property:
+                    return "it would repeat a crash or hang"
+                step = steered
+        for entry in (entry for entry in self.entries * 2 if entry.when and fires(entry.when, step.case)):
+            # One in four still goes in, in case another fault lies behind the known one.
+            futile = 2 * self.hits[entry.id] > self.met[entry.id] > 1 and step.case.seed % 4
+            steered = without_trigger(entry.removal, step, step.case, spec) if entry.avoid or futile else None
+            if steered and steered.property is step.property:
+                step = steered
+            elif entry.avoid:
+                return f"it would meet {entry.id}, which corrupts the process"
+        self.met.update(entry.id for entry in self.entries if fires(entry.when, step.case))
         return step
 
     def _by_trigger(self, failure: Failure) -> tuple[Fault, Trigger] | None:

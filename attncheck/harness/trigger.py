@@ -42,6 +42,10 @@ def _squared(case: Case) -> Case:
     return case.edit(q_len=length, kv_len=length, kv_lens=case.kv_lens and (length,))
 
 
+def _filled(case: Case) -> Case:
+    return case.edit(sequences=case.sequences and tuple((q or 1, kv or 1) for q, kv in case.sequences))
+
+
 def _lengths(case: Case) -> tuple[tuple[int, int], ...]:
     return case.sequences or tuple((case.q_len, keys) for keys in case.kv_lens or [case.kv_len])
 
@@ -50,6 +54,7 @@ def _lengths(case: Case) -> tuple[tuple[int, int], ...]:
 DERIVED: dict[str, tuple[Callable[[Case], Any], Callable[[Case], Case]]] = {
     "extreme_scores": (lambda c: _tamed(c) != c, _tamed),
     "layouts": (lambda c: tuple(getattr(c, n) for n in LAYOUT_FIELDS if c.has(n)), lambda c: c.without(*LAYOUT_FIELDS)),
+    "empty_sequence": (lambda c: not all(map(all, c.sequences or ())), _filled),
     "lengths_differ": (lambda c: any(q != kv for q, kv in _lengths(c)), _squared),
     "more_queries": (lambda c: any(q > kv for q, kv in _lengths(c)), _squared),
 }

@@ -117,7 +117,9 @@ def from_config(path: Path) -> Workload:
         if config.get("query_pre_attn_scalar"):
             found["scale"] = float(config["query_pre_attn_scalar"]) ** -0.5
     except (TypeError, ValueError, ZeroDivisionError) as error:
-        raise UsageError(f"{path}: the head count, hidden_size and head dims must be numbers above 0: {error}") from None
+        raise UsageError(
+            f"{path}: the head count, hidden_size and head dims must be numbers above 0: {error}"
+        ) from None
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         found["kv_heads"] = 1
     if config.get("use_sliding_window") is False or not found.get("window"):

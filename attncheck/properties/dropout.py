@@ -59,7 +59,9 @@ def _tolerance(count: int) -> float:
 def dropout_rate(t: Trial) -> None:
     """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
     sizes = {"batch": 2, "q_len": 32, "kv_len": 64, "head_dim": 64}
-    large = fit(t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()}), t.spec)
+    large = fit(
+        t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()}), t.spec
+    )
     call = build(fit(large.edit(kv_heads=min(2, large.kv_heads), group=min(2, large.group)), t.spec), t.spec)
     value, allowed = _if_kept(t, call)
     counted, p = value > 2 * allowed, t.case.dropout_p

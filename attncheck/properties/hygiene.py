@@ -47,7 +47,9 @@ def no_history(t: Trial) -> None:
     t.run()
 
 
-@invariant(any_of=LAYOUT_FIELDS[:3], when=lambda c: c.q_layout != "guarded", supported=lambda s: not s.contiguous, weight=3)
+@invariant(
+    any_of=LAYOUT_FIELDS[:3], when=lambda c: c.q_layout != "guarded", supported=lambda s: not s.contiguous, weight=3
+)
 def strides(t: Trial) -> None:
     """Strides say where the values lie and nothing else."""
     t.run()

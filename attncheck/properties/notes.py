@@ -56,7 +56,9 @@ def sentinel_padding(t: Trial) -> None:
     t.claim("a row padded with finfo.min reads future keys, or is not finite", 0.0, allowed)
 
 
-@invariant(any_of=NO_OTHER_MASK, without=[*BARE, "grads", "bias"], when=lambda c: c.scores < 4096, note=True, weight=RARELY)
+@invariant(
+    any_of=NO_OTHER_MASK, without=[*BARE, "grads", "bias"], when=lambda c: c.scores < 4096, note=True, weight=RARELY
+)
 def masked_nan(t: Trial) -> None:
     """NaN in a key and value that no query sees stays out of the output."""
     expected = t.expected()

@@ -15,9 +15,7 @@ def packed_sequences(t: Trial) -> None:
     t.run()
 
 
-@invariant(
-    uses=["sequences"], without=["grads"], supported=lambda s: "cu_seqlens" not in s.always, weight=0.5
-)
+@invariant(uses=["sequences"], without=["grads"], supported=lambda s: "cu_seqlens" not in s.always, weight=0.5)
 def packed_equals_alone(t: Trial) -> None:
     """A sequence gives the same in a packed batch as in a dense call of its own."""
     t.run()
@@ -52,10 +50,12 @@ def rotary(t: Trial) -> None:
     fixes={"causal": True},
     without=["kv_starts", "storage", "rotary", "offset", "logits", "values", "shared_prefix", "empty_rows"],
     when=lambda c: c.q_heads * c.head_dim <= 512,
-    supported=lambda s: {"causal", "kv_lens"} <= s.keywords
-    and s.causal == "lower_right"
-    and not s.equal_lengths
-    and s.length_multiple == 1,
+    supported=lambda s: (
+        {"causal", "kv_lens"} <= s.keywords
+        and s.causal == "lower_right"
+        and not s.equal_lengths
+        and s.length_multiple == 1
+    ),
     weight=0.5,
 )
 def serving_life(t: Trial) -> None:

@@ -139,7 +139,11 @@ def script_files(finding: Finding, recording: Recording, library: Library) -> di
 
 def _rounded_up(allowed: Array) -> Array:
     unit = 10.0 ** (np.floor(np.log10(allowed)) - 2)
-    shorter = np.array([float(f"{x:.3g}") for x in (np.ceil(allowed / unit) * unit).flat]) if allowed.size <= LARGEST_LITERAL else None
+    shorter = (
+        np.array([float(f"{x:.3g}") for x in (np.ceil(allowed / unit) * unit).flat])
+        if allowed.size <= LARGEST_LITERAL
+        else None
+    )
     return allowed if shorter is None else np.where(np.isfinite(allowed), shorter.reshape(allowed.shape), allowed)
 
 

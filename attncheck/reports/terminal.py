@@ -54,7 +54,12 @@ def run_lines(run: Run) -> Iterator[str]:
     yield f"  {'property':<22}{'checked':>8}{'failed':>8}{'known':>7}{'declined':>10}{'unchecked':>11}  why"
     for name, tally in supported.items():
         why = [marks[f"declined: {x}"] for x in tally.declined] + [marks[f"not checked: {x}"] for x in tally.unchecked]
-        counts = (tally.failed, 8), (tally.known, 7), (sum(tally.declined.values()), 10), (sum(tally.unchecked.values()), 11)
+        counts = (
+            (tally.failed, 8),
+            (tally.known, 7),
+            (sum(tally.declined.values()), 10),
+            (sum(tally.unchecked.values()), 11),
+        )
         row = f"  {name:<22}{tally.checked:>8}" + "".join(f"{count or '':>{width}}" for count, width in counts)
         yield f"{row}  {' '.join(f'[{mark}]' for mark in sorted(why))}".rstrip()
     for reason, mark in list(marks.items())[:MOST_REASONS]:
@@ -103,7 +108,12 @@ def summary_text(report: Report, folder: Path | None, with_findings: bool = True
     failing = {change.finding for change in report.gate.changes if change.fails} if report.gate else None
     for finding in report.findings if with_findings else ():
         if failing is None or finding.id in failing:
-            lines += ["", printable(f"--- {finding.backend}: {finding.property} ---"), finding_text(finding, folder), ""]
+            lines += [
+                "",
+                printable(f"--- {finding.backend}: {finding.property} ---"),
+                finding_text(finding, folder),
+                "",
+            ]
     if report.gate:
         lines += map(printable, gate_lines(report.gate))
     where = f" Report: {folder / 'report.html'}" if folder else ""
