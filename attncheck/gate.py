@@ -56,6 +56,7 @@ def _fault_changes(comparison: Comparison, findings: list[Finding], hurry: bool)
         findings.extend([finding] if finding.id not in {other.id for other in findings} else [])
         return finding
 
+    regressions: list[Fault] = []
     for fault in (*comparison.triage.faults, *comparison.shared.faults):
         if not fault.known.confirmed:  # seen once, it tells nothing about either side
             yield Change(kind="not repeatable", summary=fault.diagnosis)
@@ -63,6 +64,9 @@ def _fault_changes(comparison: Comparison, findings: list[Finding], hurry: bool)
             finding = recorded(fault, new, fully=False)
             yield Change(kind="in both", summary=finding.diagnosis, finding=finding.id)
         elif not any(entry.suspects(fault.known.step, fault.failure) for entry in comparison.triage.entries):
+            if any(map(fault.is_same_as, regressions)):  # met once where the old side passes, once where it cannot
+                continue
+            regressions.append(fault)
             finding = recorded(fault, new, fully=True)
             elsewhere = settings.only_model and not finding.meets_model
             summary = finding.diagnosis + " Your model was not seen to meet it." * elsewhere
@@ -88,7 +92,7 @@ def _other_changes(comparison: Comparison) -> Iterator[Change]:
 
     for reason, step in comparison.lost.items():
         matters = not settings.only_model or _model_loses(comparison, reason)
-        yield regression("support lost", reason, f" (for example {step.case})", matters)
+        yield regression("support lost", reason, f" (under the {step.property.name} property)", matters)
     for name, remark in sorted(comparison.worse - comparison.remarks["old"]):
         yield regression("note worse", f"{name}: {remark}")
     for name, remark in sorted(comparison.better - comparison.remarks["new"]):

@@ -7,7 +7,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 
 from attncheck.harness.call import Call
 from attncheck.harness.findings import Finding
@@ -105,9 +104,6 @@ def _meets(workload: Workload, fault: Fault, subject: Subject) -> bool:
     cases = [pinned]
     if pinned.window:  # a model's window shows only past its own length
         cases.append(pinned.edit(kv_heads=1, kv_len=min(workload.max_len, known.case.kv_len + (workload.window or 0))))
-    for case in cases:
-        moved = lab.moved(known, case)
-        if moved and workload.pin(moved.case).edit(kv_heads=moved.case.kv_heads) == moved.case:
-            if lab.fails_near(replace(known, fresh=False), case, seeds=1):
-                return True
-    return False
+    fitting = (lab.moved(known, case) for case in cases)
+    as_the_model = (m for m in fitting if m and workload.pin(m.case).edit(kv_heads=m.case.kv_heads) == m.case)
+    return any(lab.fails_near(known, moved.case, seeds=1) for moved in as_the_model)

@@ -55,7 +55,7 @@ def flex(
 
     options: dict[str, Any] = {"scale": scale, "enable_gqa": heads != k.shape[1], "return_lse": return_lse}
     if causal or window or any(x is not None for x in (mask, key_mask, kv_lens)):
-        options["block_mask"] = create_block_mask(mask_mod, *shape, device=q.device)
+        options["block_mask"] = create_block_mask(mask_mod, batch, heads, q_len, kv_len, device=q.device)
     if variant == "eager":
         return flex_attention(q, k, v, score_mod, **options)
     if return_lse and q.device.type == "cpu":

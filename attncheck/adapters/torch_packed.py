@@ -49,7 +49,8 @@ def varlen(
     if return_lse:
         out, lse = varlen_attn(*packed, return_aux=AuxRequest(lse=True), **options)
         return out[None], lse[None]
-    return varlen_attn(*packed, **options)[None]
+    result: Any = varlen_attn(*packed, **options)
+    return result[None]
 
 
 @backend(

@@ -34,10 +34,13 @@ def transformers(
 
         attend = ALL_ATTENTION_FUNCTIONS[variant]
     elif sinks is None:  # each model has its own eager attention; these two have the features between them
-        from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward as attend
-    else:
-        from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attend
+        from transformers.models.gemma2 import modeling_gemma2
 
+        attend = modeling_gemma2.eager_attention_forward
+    else:
+        from transformers.models.gpt_oss import modeling_gpt_oss
+
+        attend = modeling_gpt_oss.eager_attention_forward
         module.sinks = sinks
     if sinks is not None and (softcap if variant == "eager" else variant == "flex_attention" and not q.is_cuda):
         raise NotImplementedError("no model has sinks with a soft cap, and flex has no sinks on a CPU")

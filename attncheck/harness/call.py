@@ -25,6 +25,9 @@ class Call:
     def __getitem__(self, name: str) -> Array:
         return self.tensors[name].values
 
+    def get(self, name: str, default: Array) -> Array:
+        return self.tensors[name].values if name in self.tensors else default
+
     def __contains__(self, name: str) -> bool:
         return name in self.tensors or name in self.options
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 Storage = Literal["int8", "float8_e4m3fn"]
@@ -46,7 +46,7 @@ MAX_ELEMENTS = 2**28  # for one tensor, or the scores: 128k keys with 64 queries
 class Case:
     """Every default is the plainest value: the one that shrinking moves towards."""
 
-    __pydantic_config__ = {"extra": "forbid"}
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
 
     batch: int = 1
     q_heads: int = 1

@@ -30,11 +30,12 @@ class OnlyOn(Subject):
         vars(self).update(vars(failing))
         self.passing = passing
 
-    def attempt(self, step: Step) -> Outcome:
-        outcome, other = super().attempt(step), _attempt_within_limits(self.passing, step, self)
+    def attempt(self, step: Step, twin: Trial | None = None) -> Outcome:
+        outcome = super().attempt(step)
+        other = _attempt_within_limits(self.passing, step, self, outcome.trial)
         for _ in range(2):
             if outcome.failure and other.status == "passed":
-                other = self.passing.attempt(step)
+                other = self.passing.attempt(step, other.trial)
         return outcome if other.status == "passed" or not outcome.failure else Outcome("unchecked")
 
     def restart(self) -> None:
@@ -42,9 +43,9 @@ class OnlyOn(Subject):
         self.passing.restart()
 
 
-def _attempt_within_limits(subject: Subject, step: Step, drawn_for: Subject) -> Outcome:
+def _attempt_within_limits(subject: Subject, step: Step, drawn_for: Subject, twin: Trial | None = None) -> Outcome:
     reason = subject.spec != drawn_for.spec and subject.refuses(step.case)
-    return Outcome("declined", reason) if reason else subject.attempt(step)
+    return Outcome("declined", reason) if reason else subject.attempt(step, twin)
 
 
 def passes_reliably(subject: Subject, fault: Fault, drawn_for: Subject) -> bool | None:
@@ -73,6 +74,7 @@ class Comparison(Search):
         self.triage = Triage(OnlyOn(new, old), accepted, settings.shrink_seconds / 2)
         self.fixed = Triage(OnlyOn(old, new), (), settings.shrink_seconds / 4)
         self.shared = Triage(new, (), settings.shrink_seconds / 4)
+        self.triages = [self.triage, self.fixed, self.shared]
         self.old_outcome = Outcome("unchecked")
         self.old_tallies = {name: tally.model_copy(deep=True) for name, tally in self.tallies.items()}
         self.lost: dict[str, Step] = {}
@@ -83,15 +85,13 @@ class Comparison(Search):
         self.kernel_changes: Counter[tuple[str, str]] = Counter()
         self.drift: dict[str, Drift] = defaultdict(Drift)
 
-    def steer(self, step: Step) -> Step | str:
-        steered: Step | str = step
-        for triage in (self.triage, self.fixed, self.shared):
-            steered = steered if isinstance(steered, str) else triage.steer(steered)
-        return steered
+    def was_accepted(self, outcome: Outcome) -> bool:
+        return super().was_accepted(outcome) and super().was_accepted(self.old_outcome)
 
     def attempt(self, step: Step) -> Outcome:
         self.old.tracing = self.new.tracing = self.steps % TRACE_EVERY == 0
-        new, old = self.new.attempt(step), _attempt_within_limits(self.old, step, self.new)
+        new = self.new.attempt(step)
+        old = _attempt_within_limits(self.old, step, self.new, new.trial)
         self.old.tracing = self.new.tracing = False
         self.old_outcome, tally = old, self.old_tallies[step.property.name]
         tally.checked += old.status == "passed"

@@ -31,12 +31,13 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     failing, passing = [known.failure], []
     for case in dict.fromkeys(_probes(known.case)):
         moved = lab.moved(known, case)
-        outcome = lab.outcome(moved) if moved and not lab.out_of_time else None
-        if moved and outcome and outcome.trial and outcome.status == "passed":
+        if moved is None or lab.out_of_time:
+            continue
+        outcome = lab.outcome(moved)
+        if outcome.trial and outcome.status == "passed":
             passing.append((outcome.trial.calls[-1], outcome.trial.results[-1]))
-        elif moved and outcome and outcome.failure and explicable(outcome.failure):
-            if not lab.is_other(moved.step, outcome.failure):
-                failing.append(outcome.failure)
+        elif outcome.failure and explicable(outcome.failure) and not lab.is_other(moved.step, outcome.failure):
+            failing.append(outcome.failure)
     if len(failing) < LEAST_FAILING_PROBES:
         return None
 

@@ -95,7 +95,7 @@ class Discovery:
         multiples = (1, 2, 4, 8, 16, 32, 64, 128, 256)
         taken = (m for m in multiples if all(self._takes(q_len=n, kv_len=n) for n in (m, 3 * m)))
         self.declare(length_multiple=max(spec.length_multiple, next(taken, length)))
-        refusals = {
+        refusals: dict[str, tuple[bool, dict[str, Any]]] = {
             "equal_lengths": (True, {"kv_len": 2 * length}),
             "gqa": (False, {"kv_heads": 2, "group": 2}),
             "equal_head_dims": (True, {"v_dim": next((d for d in dims if d != self.base.head_dim), 24)}),

@@ -84,5 +84,5 @@ class EngineLife(RuleBasedStateMachine):
 def lives(count: int, seed: int) -> list[Steps]:
     planned: list[Steps] = []
     factory = hypothesis.seed(seed)(lambda: EngineLife(planned.append))
-    run_state_machine_as_test(factory, settings=generating(count))  # type: ignore[no-untyped-call]
+    run_state_machine_as_test(factory, settings=generating(count))  # type: ignore[arg-type]
     return planned

@@ -49,7 +49,7 @@ class Failure:
     calls: tuple[Call, ...]  # the last one failed
     result: Result
     claim: Claim | None = None
-    got: Array | None = None
+    got: Array = None
     empty_rows: bool = False
 
     @property

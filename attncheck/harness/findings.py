@@ -77,7 +77,7 @@ class Finding(Record):
     message: str
     case: CheckedCase
     needs_property: str | None = None  # set if plain agreement with the reference does not show it
-    tries: int = Field(1, ge=1, le=10_000)
+    tries: int = Field(default=1, ge=1, le=10_000)
     earlier_calls: int = 0
     versions: dict[str, str] = {}
     device: str = ""
@@ -88,7 +88,7 @@ class Finding(Record):
     reproduced: bool | None = None  # whether the script failed when it was run
     seconds_to_find: float = 0.0
     seconds_to_explain: float = 0.0
-    files: dict[str, bytes] = Field({}, exclude=True)  # the rest of its folder
+    files: dict[str, bytes] = Field(default={}, exclude=True)  # the rest of its folder
 
 
 class Tally(Record):

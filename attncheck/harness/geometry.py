@@ -24,13 +24,13 @@ def locate(call: Call, spec: Spec, rows: Array, kv_len: int) -> Geometry:
     first: Array = 0
     if "cu_seqlens" in call:
         q_starts = call["cu_seqlens"]
-        kv_starts = call["cu_seqlens_k"] if "cu_seqlens_k" in call else q_starts
+        kv_starts = call.get("cu_seqlens_k", q_starts)
         sequence = np.searchsorted(q_starts, index, side="right") - 1
         first, end = kv_starts[sequence], kv_starts[sequence + 1]
         q_len = q_starts[sequence + 1] - q_starts[sequence]
         index = index - q_starts[sequence]
     else:
-        end = (call["kv_lens"] if "kv_lens" in call else np.array(kv_len)).reshape(-1, 1, 1, 1)
+        end = call.get("kv_lens", np.array(kv_len)).reshape(-1, 1, 1, 1)
         if "k_new" in call:
             end = end + call["k_new"].shape[2]
         if "kv_starts" in call:

@@ -19,7 +19,7 @@ def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
         return []
     ratio = excess(failure.got, claim.expected, claim.allowed)
     ratio = ratio[..., None] if claim.output == "lse" else ratio.reshape((1,) * (4 - ratio.ndim) + ratio.shape)
-    b, h, i, j = np.unravel_index(np.argmax(ratio), ratio.shape)
+    b, h, i, j = map(int, np.unravel_index(np.argmax(ratio), ratio.shape))
     rows = _around(i, ratio.shape[2], ROWS)
     grids = [
         _grid(f"error over bound, {claim.output}[{b}, {h}]", ratio[b, h], rows, _around(j, ratio.shape[3], COLUMNS))
@@ -52,7 +52,7 @@ def _observed_weights(subject: Subject, call: Call, keys: range) -> Array | None
 
 
 def _around(index: int, length: int, most: int) -> range:
-    start = max(0, min(int(index) - most // 2, length - most))
+    start = max(0, min(index - most // 2, length - most))
     return range(start, min(length, start + most))
 
 

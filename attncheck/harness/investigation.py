@@ -62,40 +62,37 @@ class Fault:
         return f"{sentence} {LIMIT_ADVICE}." if symptom == "error" else sentence
 
     def is_same_as(self, other: Fault) -> bool:
-        """Both are minimal, so every trait of a trigger is one whose removal cures that case."""
+        """Both are minimal, so removing any trait of a trigger cures that case."""
         if self.explanation and other.explanation:
-            ignored = self.explanation.cause == "option_ignored"
-            return (
-                self.explanation == other.explanation if ignored else self.explanation.cause == other.explanation.cause
-            )
-        if self.failure.kind[0] != other.failure.kind[0]:
+            if self.explanation.cause == "option_ignored":  # two ignored options are two faults
+                return self.explanation == other.explanation
+            return self.explanation.cause == other.explanation.cause
+        if self.failure.kind != other.failure.kind:
             return False
-        if self.failure.symptom == "error" or self.failure.kind != other.failure.kind:
-            return self.failure.kind == other.failure.kind  # the line that raised, or the signal
-        if self.place == other.place and (self.special or self.failure.symptom == "form"):
-            return True
-        if (self.known.before or not self.known.confirmed) and (other.known.before or not other.known.confirmed):
-            return True
-        if " on rows " in self.place and self.place.partition(" on rows ")[2] == other.place.partition(" on rows ")[2]:
-            return True
+        return self._shows_like(other) or self._is_triggered_like(other)
+
+    def _shows_like(self, other: Fault) -> bool:
+        pair = (self, other)
+        rows = [fault.place.partition(" on rows ")[2] for fault in pair]
+        return (
+            self.failure.symptom == "error"  # the same line raised
+            or (self.place == other.place and (self.special or self.failure.symptom == "form"))
+            or all(fault.known.before or not fault.known.confirmed for fault in pair)
+            or rows[0] == rows[1] != ""
+            # What a faint fault seems to need is whatever happened to make it large enough to see.
+            or all(fault.faint or "extreme_scores" in (fault.trigger or ()) for fault in pair)
+        )
+
+    def _is_triggered_like(self, other: Fault) -> bool:
         mine, theirs = (family(fault.trigger or {}) for fault in (self, other))
         if self.special != other.special:
             return theirs <= mine if self.special else mine <= theirs
-        # What a faint fault seems to need is whatever happened to make it large enough to see.
-        unexplained = not (self.explanation or other.explanation)
-        if unexplained and (self.faint or "extreme_scores" in mine) and (other.faint or "extreme_scores" in theirs):
+        if mine <= theirs or theirs <= mine or "empty_rows" in mine & theirs:
             return True
-        if mine & theirs & {"empty_rows", "extreme_scores"}:
-            return True
-        features = [traits - CIRCUMSTANCES for traits in (mine, theirs)]
-        if (
-            unexplained
-            and features[0]
-            and (features[0] == features[1] or len(features[0] & features[1] - {"grads"}) > 1)
-        ):
-            if not features[0] <= {"grads", "dtype"}:
-                return True
-        return mine <= theirs or theirs <= mine
+        if self.explanation or other.explanation:
+            return False
+        features = (mine & theirs) - CIRCUMSTANCES - {"grads", "dtype"}
+        return len(features) > 1 or (bool(features) and (mine ^ theirs) <= CIRCUMSTANCES)
 
 
 def investigate(

@@ -152,8 +152,17 @@ def entry_for(finding: Finding, routes: Iterable[Trigger]) -> str:
         }
         tables = {"when": TypeAdapter(Trigger).dump_python(when, exclude_none=True)}
         tables |= {"witness": witness} if fires(when, finding.case) else {}
-        texts[f"[[known]]\n{tomli_w.dumps(fields)}{tomli_w.dumps({'known': tables})}"] = None
+        texts["[[known]]\n" + "".join(f"{key} = {_inline(value)}\n" for key, value in (fields | tables).items())] = None
     return "\n".join(texts)
+
+
+def _inline(value: Any) -> str:
+    """TOML on one line, which reads better in a terminal than the nested tables of a TOML writer."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f" {key} = {_inline(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"_": value}).removeprefix("_ = ").strip()
 
 
 def acceptance_of(backend: str, change: str) -> str:

@@ -26,7 +26,7 @@ class Problem:
     alibi: Array | None = None
     alibi_reach: Array | float = 0.0  # the largest term of the form slope * index
     sinks: Array | None = None
-    dout: Array | None = None
+    dout: Array = None
     input_roundings: int = 0  # of q and k together, before the scores: rotary and dequantising
 
 
@@ -102,7 +102,7 @@ def appended_slots(call: Call) -> tuple[Array, slice, Array]:
     if "block_table" in call:
         size = call["k"].shape[2]
         return np.take_along_axis(call["block_table"], slots // size, 1), slice(None), slots % size
-    rows = call["cache_rows"] if "cache_rows" in call else np.arange(len(slots))
+    rows = call.get("cache_rows", np.arange(len(slots)))
     return rows[:, None], slice(None), slots
 
 

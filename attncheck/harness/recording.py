@@ -71,8 +71,8 @@ class _Options(Record):
     causal: bool | None = None
     scale: float | None = None
     window: tuple[int | None, int | None] | None = None
-    softcap: float | None = Field(None, gt=0)
-    dropout_p: float | None = Field(None, ge=0, lt=1)
+    softcap: float | None = Field(default=None, gt=0)
+    dropout_p: float | None = Field(default=None, ge=0, lt=1)
     return_lse: bool | None = None
     rotary_interleaved: bool | None = None
 

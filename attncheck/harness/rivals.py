@@ -94,7 +94,7 @@ def _masks(call: Call) -> Iterator[Rival]:
             sentence = f"`{name}` is inverted: True is taken to hide a key"
             yield Rival("inverted_mask", sentence, call.changed(**{name: ~call[name]}))
     if "mask" in call:
-        added = call["mask"] + (call["bias"] if "bias" in call else 0.0)
+        added = call["mask"] + call.get("bias", 0.0)
         sentence = "the bool mask is added to the scores as 0 and 1"
         yield Rival("mask_added", sentence, call.changed(mask=None, bias=added))
     batch_axes = {"mask": -4, "bias": -4, "key_mask": -2, "kv_starts": -1}

@@ -42,6 +42,7 @@ class Search:
         regular = [each for each in self.properties if each.weight]
         self.schedule = Schedule(regular, subject.spec, f"{settings.seed} {settings.shard}", focus)
         self.triage = Triage(subject, entries, settings.shrink_seconds)
+        self.triages = [self.triage]
         self.coverage = Coverage(subject.spec)
         self.stale: set[str] = set()
         self.peak, self.steps = 0.0, 0
@@ -51,30 +52,33 @@ class Search:
     @property
     def elapsed(self) -> float:
         """Search time. Start-up and compiling are on top of it, and so is shrinking, up to a limit."""
-        shrinking = min(self.triage.seconds, 3 * self.settings.shrink_seconds)
+        shrinking = min(sum(triage.seconds for triage in self.triages), 2.5 * self.settings.shrink_seconds)
         return time.monotonic() - self.started - shrinking - self.warm_up
+
+    @property
+    def out_of_time(self) -> bool:
+        return self.elapsed >= self.settings.search_seconds
 
     @property
     def done(self) -> bool:
         return len(self.triage.faults) >= (1 if self.stop_at_first else MOST_FAULTS)
 
     def run(self, first: Sequence[Step] = ()) -> None:
-        for step in first:
+        for saved in first:
             if not self.done:
-                self.take(step)
+                self.take(saved)
         self._check_witnesses()
         self.warm_up = self.elapsed
         next_progress = 10.0
         for step in self._steps():
             outcome = self.take(step) if step else None
-            refused = outcome and (outcome.status == "declined" or (outcome.failure and not outcome.failure.claim))
-            self.schedule.report(accepted=not refused)
+            self.schedule.report(accepted=outcome is None or self.was_accepted(outcome))
             if self.progress and self.elapsed > next_progress:
-                next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 10)
+                next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 20)
                 self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")
 
     def _steps(self) -> Iterator[Step | None]:
-        while self.schedule.queue and self.elapsed < self.settings.search_seconds and not self.done:
+        while self.schedule.queue and not self.out_of_time and not self.done:
             yield self.schedule.next()
         # However slow the backend, every property gets a case. Those of weight 0 may harm it, and come last.
         for each in sorted(self.properties, key=lambda each: not each.weight):
@@ -90,7 +94,9 @@ class Search:
             _count(tally.unchecked, steered)
             return None
         step = steered
-        seconds = min(max(0.25, self.settings.search_seconds / 200), self.settings.timeout / 8)
+        # A slow backend gets mostly small cases, and now and then as large a one as the budget bears.
+        seconds = 0.25 if step.case.seed % 32 else max(0.25, self.settings.search_seconds / 20)
+        seconds = min(seconds, self.settings.timeout / 8)
         if not (self.subject.spec.compiles or self.subject.pace.affordable(step.case, seconds)):
             _count(tally.unchecked, "too large for this backend's pace")
             return None
@@ -112,7 +118,13 @@ class Search:
         return outcome
 
     def steer(self, step: Step) -> Step | str:
-        return self.triage.steer(step)
+        steered: Step | str = step
+        for triage in self.triages:
+            steered = steered if isinstance(steered, str) else triage.steer(steered)
+        return steered
+
+    def was_accepted(self, outcome: Outcome) -> bool:
+        return outcome.status != "declined" and not (outcome.failure and not outcome.failure.claim)
 
     def attempt(self, step: Step) -> Outcome:
         return self.subject.attempt(step)

@@ -20,8 +20,8 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     seed: int = 0
-    time: float | None = Field(None, gt=0)
-    timeout: float = Field(60.0, gt=0, le=86_400)
+    time: float | None = Field(default=None, gt=0)
+    timeout: float = Field(default=60.0, gt=0, le=86_400)
     device: str | None = None
     profile: Literal["quick", "default", "deep"] = "default"
     report: Path | None = Path("attncheck-report")
@@ -30,9 +30,9 @@ class Settings(BaseModel):
     cases: Path | None = None
     model: Path | None = None
     workload: Workload | None = None
-    shard: str = Field("1/1", pattern=r"^[1-9]\d{0,3}/[1-9]\d{0,3}$")
+    shard: str = Field(default="1/1", pattern=r"^[1-9]\d{0,3}/[1-9]\d{0,3}$")
     only_model: bool = False
-    max_drift: float | None = Field(None, ge=0)
+    max_drift: float | None = Field(default=None, ge=0)
 
     @field_validator("profile", "device", mode="before")
     @classmethod

@@ -41,8 +41,11 @@ class Subject:
         self.impatient = False  # while shrinking a hang, a call gets a multiple of its usual time
         self.kernels: set[str] = set()
 
-    def attempt(self, step: Step) -> Outcome:
+    def attempt(self, step: Step, twin: Trial | None = None) -> Outcome:
+        """`twin`, another trial of the same step, saves building the call and its reference again."""
         trial = Trial(step.case, self.spec, self.execute, self.description.device)
+        if twin and twin.spec == self.spec:
+            trial.call, trial.latest_expected = twin.call, twin.latest_expected
         try:
             step.property.check(trial)
         except Declined as reason:

@@ -119,7 +119,8 @@ class Triage:
         if fault.special:
             fault.found_by = fault.known.step.property.name
         self.history.clear()
-        self.subject.restart()
+        if fault.known.before or not fault.known.confirmed or not fault.failure.claim:
+            self.subject.restart()  # what the experiments left behind is in no history
         fault.seconds_to_explain = time.monotonic() - started
         self.seconds += fault.seconds_to_explain
 

@@ -90,7 +90,7 @@ class Trial:
         self.results: list[Result] = []
         self.peak = 0.0  # of error over bound
         self.sharp = False
-        self._expected: tuple[Call, Expected] | None = None
+        self.latest_expected: tuple[Call, Expected] | None = None
 
     @cached_property
     def call(self) -> Call:
@@ -102,10 +102,10 @@ class Trial:
 
     def expected(self, call: Call | None = None, grads: bool = True) -> Expected:
         call = call or self.call
-        if not self._expected or self._expected[0] is not call:
+        if not self.latest_expected or self.latest_expected[0] is not call:
             on_device = self.device.startswith("cuda") and call.case.scores >= ON_DEVICE_FROM
-            self._expected = call, expect(call, self.spec, grads=grads, device=self.device if on_device else None)
-        return self._expected[1]
+            self.latest_expected = call, expect(call, self.spec, grads=grads, device=self.device if on_device else None)
+        return self.latest_expected[1]
 
     def run(self, call: Call | None = None, *, judge: bool = True) -> Result:
         """Makes a call. Without `judge` its values are left to the property; all else is still checked."""

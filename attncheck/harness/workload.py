@@ -34,14 +34,14 @@ class Workload(BaseModel):
     q_heads: int = Field(gt=0, le=1024)
     kv_heads: PositiveInt | None = None
     head_dim: int = Field(gt=0, le=1024)
-    v_dim: int | None = Field(None, gt=0, le=1024)
+    v_dim: int | None = Field(default=None, gt=0, le=1024)
     dtype: Dtype | None = None
     window: PositiveInt | None = None  # keys, the query's own included
-    softcap: float | None = Field(None, gt=0)
+    softcap: float | None = Field(default=None, gt=0)
     scale: float | None = None
     alibi: bool = False
     sinks: bool = False
-    max_len: int = Field(4096, gt=0, le=2**24)
+    max_len: int = Field(default=4096, gt=0, le=2**24)
 
     @field_validator("dtype", mode="before")
     @classmethod

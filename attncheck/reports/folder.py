@@ -17,7 +17,7 @@ FINDING_FILES = ("finding.json", "tensors.npz", "repro.py", "repro.npz")
 
 def write_report(report: Report, folder: Path) -> None:
     for finding in report.findings:
-        for name, content in {**finding.files, "issue.md": issue_markdown(finding)}.items():
+        for name, content in (finding.files | {"issue.md": issue_markdown(finding).encode()}).items():
             write_atomically(folder / "findings" / finding.id / name, content)
     summary = summary_markdown(report)
     write_atomically(folder / "report.json", report.model_dump_json(indent=1))

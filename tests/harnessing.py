@@ -1,0 +1,57 @@
+"""Searches that end after a number of steps, so that no test or count depends on the machine's speed."""
+
+import contextlib
+
+from attncheck import engine
+from attncheck.harness.runner import Target
+from attncheck.harness.search import Search
+from attncheck.harness.settings import Settings
+from attncheck.harness.subject import Subject
+from attncheck.properties import PROPERTIES
+
+
+class Backends(contextlib.ExitStack):
+    """Serves each backend from a fresh process, forked from one server, so that torch is imported once."""
+
+    def __enter__(self):
+        self.runner = self.enter_context(engine.opened(Target("plain", "zoo:plain"), Settings(device="cpu"))).runner
+        return self
+
+    def __call__(self, name, timeout=60):
+        self.runner.restart()
+        self.runner.target = engine.target_of(name)
+        return Subject(self.runner.target, self.runner, timeout)
+
+
+class CountedSearch(Search):
+    def __init__(self, subject, steps, properties=PROPERTIES, seed=0, **options):
+        super().__init__(subject, properties, Settings(seed=seed, time=1000, profile="deep"), **options)
+        self.most = steps
+
+    @property
+    def out_of_time(self):
+        return self.schedule.taken >= self.most
+
+
+def faults_in(subject, steps, properties=PROPERTIES, **options):
+    search = CountedSearch(subject, steps, properties, **options)
+    search.run()
+    return search.triage.faults
+
+
+class _Caught(Exception):
+    pass
+
+
+def first_failure(search):
+    """Runs a search to its first failure, which it returns without shrinking; None if there is none."""
+
+    def stop(tally, step, failure):
+        raise _Caught(failure)
+
+    search.failed = stop
+    try:
+        search.run()
+    except _Caught as caught:
+        return caught.args[0]
+    return None

@@ -1,0 +1,85 @@
+import pytest
+
+from attncheck import UsageError
+from attncheck.harness.ledger import read_ledgers
+from harnessing import CountedSearch
+
+ENTRY = """
+[[known]]
+id = "softcap"
+summary = "It ignores softcap."
+backends = ["mine"]
+versions = { torch = ">=2.3" }
+when = { softcap = true }
+symptoms = ["wrong"]
+witness = { kv_len = 4, softcap = 1.0 }
+"""
+
+
+@pytest.fixture
+def entries(tmp_path):
+    def read(text=ENTRY):
+        (tmp_path / "ledger.toml").write_bytes(text.encode())
+        return read_ledgers([tmp_path / "ledger.toml"]).known
+
+    return read
+
+
+def search_with(subject, entries):
+    search = CountedSearch(subject, 700, entries=entries)
+    search.run()
+    return search.summary().known, search.triage.faults
+
+
+def test_a_known_finding_is_shown_and_the_search_goes_on_to_the_next(backends, entries):
+    (known,), (fault,) = search_with(backends("kernels:two_faults"), entries())
+    assert known.hits and not known.stale
+    assert fault.known.case.kv_len == 129
+
+
+def test_an_entry_with_another_symptom_hides_nothing(backends, entries):
+    _, faults = search_with(backends("zoo:softcap_ignored"), entries(ENTRY.replace('"wrong"', '"nan"')))
+    assert [fault.explanation.cause for fault in faults] == ["option_ignored"]
+
+
+def test_an_entry_hides_nothing_that_fails_without_its_trigger(backends, entries):
+    _, faults = search_with(backends("zoo:default_scale_without_root"), entries())
+    assert [fault.explanation.cause for fault in faults] == ["wrong_scale"]
+
+
+def test_an_entry_that_stops_failing_is_reported(backends, entries):
+    (known,), faults = search_with(backends("zoo:plain"), entries())
+    assert known.stale and not faults
+
+
+def test_an_entry_applies_to_its_backends_and_versions_only(backends, entries):
+    description = backends("zoo:plain").description
+    assert entries()[0].applies("mine", description)
+    assert not entries()[0].applies("other", description)
+    assert not entries(ENTRY.replace(">=2.3", "<2.3"))[0].applies("mine", description)
+
+
+def test_a_ledger_as_windows_saves_it_reads_the_same(entries):
+    assert entries("\ufeff" + ENTRY.replace("\n", "\r\n\r\n").replace("summary", "Summary")) == entries()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("{ softcap = true", "{ sofcap = true", "Did you mean 'softcap'"),
+        ("symptoms", "symptom", "Did you mean 'symptoms'"),
+        (">=2.3", "2.3", "versions"),
+        ("kv_len = 4", "kv_len = 4_000_000_000", "size limit"),
+        ("[[known]]", "[[known]", "cannot be parsed"),
+    ],
+)
+def test_a_bad_ledger_names_the_file_and_the_cause(entries, old, new, words):
+    with pytest.raises(UsageError, match=f"ledger.toml.*{words}"):
+        entries(ENTRY.replace(old, new))
+
+
+def test_sdpa_is_green_with_its_known_findings_shown_and_red_when_strict(shell):
+    ran = shell("pytest", "--backend", "sdpa", "--attn-time", "2")
+    assert ran.returncode == 0, ran.stdout
+    assert "known finding sdpa-causal-scale" in ran.stdout and "may be fixed" not in ran.stdout
+    assert shell("pytest", "--backend", "sdpa", "--attn-strict", "-x").returncode == 1

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attncheck.harness.build import build
+from attncheck.harness.case import Case
+from attncheck.harness.contract import KEYWORDS, Spec
+from attncheck.harness.conventions import present
+from attncheck.harness.dtypes import rounded
+from attncheck.harness.engine_life import lives
+from attncheck.harness.executor import Executor
+from attncheck.harness.geometry import has_empty_rows
+from attncheck.harness.limits import fit
+from attncheck.harness.schedule import Schedule
+from attncheck.harness.strategies import EVERY_FEATURE, cases
+from attncheck.properties import PROPERTIES
+
+specs = st.builds(
+    Spec,
+    keywords=st.sets(st.sampled_from(KEYWORDS)).map(lambda absent: frozenset(KEYWORDS) - absent),
+    layout=st.sampled_from(["bhsd", "bshd"]),
+    causal=st.sampled_from(["lower_right", "top_left"]),
+    empty_rows=st.sampled_from(["zero", "undefined"]),
+    dtypes=st.sampled_from([("float16",), Spec.dtypes]),
+    head_dims=st.sampled_from([None, (16, 64)]),
+    length_multiple=st.sampled_from([1, 1, 16]),
+    max_q_len=st.sampled_from([None, 32]),
+    **dict.fromkeys(("gqa", "equal_lengths", "equal_head_dims", "contiguous", "one_sided_window"), st.booleans()),
+)
+limited_cases = specs.flatmap(lambda spec: st.tuples(st.just(spec), cases(spec, largest=5000)))
+
+
+@settings(max_examples=400)
+@given(specs, cases())
+def test_any_case_is_moved_inside_the_limits_in_one_step(spec, case):
+    fitted = fit(case, spec)
+    assert fit(fitted, spec) == fitted
+    assert fitted.dtype in spec.dtypes
+    assert fitted.q_len % spec.length_multiple == fitted.kv_len % spec.length_multiple == 0
+    assert spec.gqa or fitted.group == 1
+    assert not spec.equal_lengths or fitted.q_len == fitted.kv_len
+    assert not spec.head_dims or {fitted.head_dim, fitted.out_dim} <= set(spec.head_dims)
+
+
+@settings(max_examples=300)
+@given(limited_cases)
+def test_a_call_uses_only_named_keywords_and_has_empty_rows_only_if_asked(spec_and_case):
+    spec, case = spec_and_case
+    call = build(case, spec)
+    assert {*call.tensors, *call.options} <= {"q", "k", "v", "dout", *spec.keywords}
+    assert case.empty_rows or not has_empty_rows(call, spec)
+
+
+@settings(max_examples=200)
+@given(limited_cases)
+def test_every_layout_delivers_the_values_that_the_reference_sees(spec_and_case):
+    spec, case = spec_and_case
+    executor, buffers = Executor(lambda q, k, v: q, "identity", "cpu"), {}
+    arguments = present(build(case, spec), spec).arguments
+    tensors = {name: executor._tensor(argument, buffers) for name, argument in arguments.items()}
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(tensor.double().numpy(), arguments[name].values)
+        assert tensor.is_contiguous() or not spec.contiguous
+
+
+@given(st.lists(st.floats(-400, 400, width=32), min_size=1), st.sampled_from(["float16", "bfloat16", "float8_e4m3fn"]))
+def test_rounding_agrees_with_torch(numbers, dtype):
+    expected = torch.tensor(numbers).to(getattr(torch, dtype)).float().numpy()
+    np.testing.assert_array_equal(rounded(np.array(numbers, np.float32), dtype), expected)
+
+
+def test_a_seed_fixes_the_sequence_of_cases():
+    def sequence(seed):
+        schedule = Schedule([each for each in PROPERTIES if each.weight], EVERY_FEATURE, seed)
+        return [schedule.next() for _ in range(1100)]
+
+    assert sequence("a") == sequence("a") != sequence("b")
+
+
+def test_the_state_machine_takes_every_kind_of_step():
+    actions = {action for life in lives(30, seed=0) for action, _, _ in life}
+    assert actions == {"prefill", "decode", "fork", "roll_back", "free"}
+
+
+def test_a_huge_stride_puts_an_element_past_2_to_the_31():
+    spec = replace(EVERY_FEATURE, layout="bshd")
+    k = present(build(Case(kv_len=5, head_dim=8, k_layout="huge_stride"), spec), spec).arguments["k"]
+    assert max(k.strides) < 2**31 <= 4 * k.strides[1] < k.size
+
+
+def test_editing_an_unknown_field_is_an_error():
+    with pytest.raises(TypeError, match="kv_length"):
+        Case().edit(kv_length=3)

@@ -1,0 +1,91 @@
+import pytest
+
+import zoo
+from attncheck import engine
+from attncheck.harness.trigger import Between
+from harnessing import CountedSearch, faults_in
+
+
+def first_fault(subject, steps=4000):
+    (fault,) = faults_in(subject, steps, stop_at_first=True)
+    return fault
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "causal_top_left",
+        "causal_sees_next_key",
+        "mask_inverted",
+        "kv_heads_tiled",
+        "groups_all_read_first_kv_head",
+        "default_scale_from_v_dim",
+        "window_left_one_short",
+        "lse_in_base_2",
+        "softcap_after_bias",
+        "sinks_ignored",
+        "q_assumed_contiguous",
+        "partial_key_tile_dropped",
+        "empty_rows_nan",
+        "empty_rows_average_values",
+        "kv_lens_from_first_batch_row",
+        "bias_added_before_scale",
+    ],
+)
+def test_a_known_mistake_is_named_once(backends, name):
+    (fault,) = faults_in(backends(f"zoo:{name}"), 500)
+    assert fault.explanation.cause == zoo.FAULTS[name].cause
+    assert fault.known.case.kv_len <= (zoo.FAULTS[name].keys or 2)
+
+
+def test_top_left_causal_breaks_many_properties_and_is_one_finding(backends):
+    (fault,) = faults_in(backends("kernels:top_left"), 400)
+    assert {"reference", "causal_alignment", "future_perturbation"} <= fault.breaks
+    assert fault.trigger == {"causal": True, "lengths_differ": True}
+
+
+def test_two_faults_are_two_findings_and_an_unknown_one_is_given_no_cause(backends):
+    ignored, scaled = sorted(faults_in(backends("kernels:two_faults"), 800), key=lambda f: f.known.case.kv_len)
+    assert ignored.explanation.sentence == "`softcap` is ignored"
+    assert scaled.explanation is None
+    assert scaled.trigger == {"kv_len": Between(at_least=129), "dtype": ["float16"]}
+
+
+def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
+    search = CountedSearch(backends("kernels:segfaults_past_70_keys"), 300)
+    search.run()
+    (fault,) = search.triage.faults
+    assert (fault.failure.symptom, fault.known.case.kv_len, fault.known.case.q_len) == ("crash", 71, 1)
+    assert "SIGSEGV" in fault.diagnosis
+    assert search.summary().checked > 100
+
+
+def test_an_abort_is_a_finding(backends):
+    fault = first_fault(backends("kernels:aborts_when_causal"))
+    assert "SIGABRT" in fault.diagnosis
+    assert fault.trigger == {"causal": True}
+
+
+def test_a_hang_is_a_finding_and_is_not_met_again(backends):
+    search = CountedSearch(backends("kernels:hangs_with_a_window", timeout=2), 200)
+    search.run()
+    (fault,) = search.triage.faults
+    assert (fault.failure.symptom, fault.known.case.kv_len, fault.trigger) == ("hang", 1, {"window": True})
+    assert sum(tally.failed for tally in search.tallies.values()) == 1
+
+
+def test_a_fault_that_fires_one_call_in_three_shrinks(backends):
+    fault = first_fault(backends("zoo:last_row_lost_one_call_in_three"))
+    assert fault.known.tries > 1
+    assert fault.known.case.kv_len <= 2
+
+
+def test_a_fault_that_needs_an_earlier_call_keeps_just_that_call(backends):
+    fault = first_fault(backends("zoo:scale_cached_by_shape"))
+    assert len(fault.known.before) == 1
+    assert fault.known.case.kv_len <= 2
+
+
+def test_an_engines_life_shrinks_to_a_few_steps(backends):
+    (fault,) = faults_in(backends("kernels:remembers_block_tables"), 200, engine.select(["serving_life"]))
+    assert fault.known.before or len(fault.known.case.steps) <= 3
