@@ -14,6 +14,7 @@ from attncheck.harness.ledger import acceptance_of, entry_for, read_ledgers
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
 from attncheck.properties import PROPERTIES
+from attncheck.reports.rendering import headline
 from attncheck.writeup import write_up
 
 
@@ -62,14 +63,14 @@ def _fault_changes(comparison: Comparison, findings: list[Finding], hurry: bool)
             yield Change(kind="not repeatable", summary=fault.diagnosis)
         elif not hurry and passes_reliably(old, fault, new) is False:
             finding = recorded(fault, new, fully=False)
-            yield Change(kind="in both", summary=finding.diagnosis, finding=finding.id)
+            yield Change(kind="in both", summary=headline(finding), finding=finding.id)
         elif not any(entry.suspects(fault.known.step, fault.failure) for entry in comparison.triage.entries):
             if any(map(fault.is_same_as, regressions)):  # met once where the old side passes, once where it cannot
                 continue
             regressions.append(fault)
             finding = recorded(fault, new, fully=True)
             elsewhere = settings.only_model and not finding.meets_model
-            summary = finding.diagnosis + " Your model was not seen to meet it." * elsewhere
+            summary = headline(finding) + " Your model was not seen to meet it." * elsewhere
             entry = entry_for(finding, fault.routes or [finding.trigger])
             yield Change(kind="new fault", summary=summary, finding=finding.id, fails=not elsewhere, entry=entry)
     for known in {entry.id: entry for entry in comparison.triage.entries}.values():
@@ -78,7 +79,7 @@ def _fault_changes(comparison: Comparison, findings: list[Finding], hurry: bool)
     for fault in comparison.fixed.faults:
         if fault.known.confirmed and not hurry and passes_reliably(new, fault, old):
             finding = recorded(fault, old, fully=False)
-            yield Change(kind="fixed", summary=finding.diagnosis, finding=finding.id)
+            yield Change(kind="fixed", summary=headline(finding), finding=finding.id)
 
 
 def _other_changes(comparison: Comparison) -> Iterator[Change]:

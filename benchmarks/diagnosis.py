@@ -13,13 +13,15 @@ from pathlib import Path
 
 import click
 
+from common import ROOT, part_of
+
 import zoo
 from attncheck import writeup
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
 from attncheck.harness.trigger import family
 from attncheck.properties import PROPERTIES
-from common import ROOT, opened_zoo
+from harnessing import Backends
 
 # Our traits, under the names that the zoo's labels use.
 LABELS = {
@@ -53,13 +55,12 @@ def exit_status(finding, python: str, fixed: bool) -> int:
 @click.option("--part", default="1/1")
 @click.argument("names", nargs=-1)
 def main(seed, python, part, names):
-    index, count = map(int, part.split("/"))
-    names = (names or list(zoo.FAULTS))[index - 1 :: count]
+    names = part_of(names or zoo.FAULTS, part)
     totals, seconds = Counter(), []
     settings = Settings(seed=seed, report=None)
-    with opened_zoo() as kernels:
+    with Backends() as backends:
         for name in names:
-            label, subject = zoo.FAULTS[name], kernels.subject(name)
+            label, subject = zoo.FAULTS[name], backends(f"zoo:{name}")
             search = _UntilExplained(subject, PROPERTIES, settings)
             search.run()
             faults = search.triage.faults

@@ -102,5 +102,5 @@ def test_requirements_are_installed_once_and_a_failure_is_an_error(tmp_path, mon
     (tmp_path / "requirements.txt").write_bytes(b"\xef\xbb\xbfnumpy==0.1\r\n\r\n")
     said = []
     assert len({interpreter_for(str(tmp_path / "requirements.txt"), said.append) for _ in range(2)}) == len(said) == 1
-    with pytest.raises(UsageError, match="cannot install torch==0.0.1"):
+    with pytest.raises(UsageError, match=r"cannot install torch==0\.0\.1"):
         interpreter_for("0.0.1", said.append)

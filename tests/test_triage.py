@@ -87,5 +87,6 @@ def test_a_fault_that_needs_an_earlier_call_keeps_just_that_call(backends):
 
 
 def test_an_engines_life_shrinks_to_a_few_steps(backends):
-    (fault,) = faults_in(backends("kernels:remembers_block_tables"), 200, engine.select(["serving_life"]))
-    assert fault.known.before or len(fault.known.case.steps) <= 3
+    life = engine.select(["serving_life"])
+    (fault,) = faults_in(backends("kernels:remembers_block_tables"), 200, life, stop_at_first=True)
+    assert len(fault.known.case.steps) == 2

@@ -2,6 +2,9 @@ import pytest
 
 import zoo
 from attncheck import engine
+from attncheck.harness.case import Case
+from attncheck.harness.subject import Step
+from attncheck.harness.trial import reference
 from attncheck.properties import PROPERTIES
 from harnessing import CountedSearch, first_failure
 
@@ -70,6 +73,12 @@ def test_the_search_passes(backends, name):
 def test_each_property_catches_a_kernel_by_itself(backends, name):
     search = CountedSearch(backends(f"zoo:{CAUGHT_BY[name]}"), 400, engine.select([name]))
     assert first_failure(search)
+
+
+def test_cancellation_in_autograd_through_a_split_merge_is_within_the_bound(backends):
+    sizes = {"kv_len": 7, "head_dim": 2, "seed": 15942}
+    case = Case(bias="large", grads=("k",), logits="integers", values="one_hot", upstream="one_column", **sizes)
+    assert backends("zoo:split_kv").attempt(Step(reference, case)).status == "passed"
 
 
 def test_a_quantised_kernel_is_held_to_its_declared_limit(backends):

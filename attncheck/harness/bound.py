@@ -120,6 +120,9 @@ def backward_bound(
     residue = row_sum(weight * terms)
     dscore_error += (f.log_weights + fb.score >= top) * p.visible * (4 * a.u * residue)
     dscore_error += (n * f.weights).clip(None, 1) * ((8 + n**0.5) * a.e * residue)
+    # Autograd through a merge of splits adds and takes away a split's own row term, which may be far larger.
+    split_term = xp.minimum(weight * xp.amax(dweight_size * p.visible, axis=-1, keepdims=True), row_size)
+    dscore_error += (2 * a.u + (8 + dim + n**0.5) * a.e) * split_term
     dscore_error += a.eta * (dscore_error > 0)
 
     dscore_size = abs(b.dscores) + dscore_error

@@ -11,6 +11,11 @@ from attncheck.harness.case import MAX_ELEMENTS, Case
 from attncheck.harness.evidence import Symptom
 from attncheck.harness.trigger import Trigger
 
+LIMIT_ADVICE = (
+    "If this input is outside the backend's limits, declare them with @attncheck.backend(dtypes=..., "
+    "head_dims=..., accepts=...), or raise NotImplementedError."
+)
+
 
 class Status(IntEnum):
     """The exit statuses; they are pytest's own numbers."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from attncheck.harness.diagnosis import Explanation, explain, locate_error
 from attncheck.harness.evidence import Failure, excess
+from attncheck.harness.findings import LIMIT_ADVICE
 from attncheck.harness.isolate import find_trigger, in_words
 from attncheck.harness.lab import Lab, Reproducer
 from attncheck.harness.shrink import Shrinker
@@ -15,8 +16,6 @@ from attncheck.harness.trigger import Trigger, family
 
 # Traits that often only give a fault room to show.
 CIRCUMSTANCES = {"batch", "heads", "q_len", "kv_len", "lengths_differ", "empty_rows", "empty_sequence"}
-LIMIT_ADVICE = "If this input is outside the backend's limits, declare them: @attncheck.backend(dtypes=[...], "
-LIMIT_ADVICE += "head_dims=[...], accepts=...), or raise NotImplementedError"
 
 
 @dataclass(eq=False)
@@ -59,7 +58,7 @@ class Fault:
             if sentence.startswith(("the", "causal ", "a ", "every", "each", "key "))
             else sentence
         )
-        return f"{sentence} {LIMIT_ADVICE}." if symptom == "error" else sentence
+        return f"{sentence} {LIMIT_ADVICE}" if symptom == "error" else sentence
 
     def is_same_as(self, other: Fault) -> bool:
         """Both are minimal, so removing any trait of a trigger cures that case."""

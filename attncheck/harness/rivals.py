@@ -33,7 +33,7 @@ def rivals(call: Call, spec: Spec) -> Iterator[Rival]:
     yield from _positions(call, spec)
     yield from _masks(call)
     yield from _heads(call)
-    yield from _scores(call, problem)
+    yield from _scores(call, spec, problem)
     yield from _strides(call, spec)
     yield from _keys(problem)
     if call.options.get("return_lse"):
@@ -120,7 +120,7 @@ def _heads(call: Call) -> Iterator[Rival]:
             yield Rival(cause, sentence, call.changed(**taken))
 
 
-def _scores(call: Call, p: Problem) -> Iterator[Rival]:
+def _scores(call: Call, spec: Spec, p: Problem) -> Iterator[Rival]:
     dim, scale = p.q.shape[-1], p.scale
     scales = {"1: none is applied": 1.0, "applied twice": scale**2, "times log2(e)": scale / math.log(2)}
     scales |= {"times ln(2)": scale * math.log(2), "its absolute value": abs(scale)}
@@ -148,8 +148,12 @@ def _scores(call: Call, p: Problem) -> Iterator[Rival]:
         added = sum(term for term in (p.bias, p.alibi) if term is not None)
         late = p.softcap * np.tanh((products * scale + added) / p.softcap)
         yield Rival("softcap_after_bias", "the soft cap is applied after the bias", problem=scored(late))
-        leaky = scored(np.where(p.visible, late, -p.softcap), p.visible | True)
-        yield Rival("softcap_after_mask", "the soft cap is applied after the mask, and undoes it", problem=leaky)
+        leaking, unbiased = np.where(p.visible, late, -p.softcap), unfold(call.changed(bias=None), spec).visible
+        sentence = "the soft cap is applied after the bias, and undoes its -inf"
+        yield Rival("softcap_after_bias", sentence, problem=scored(leaking, unbiased))
+        if not unbiased.all():
+            sentence = "the soft cap is applied after the mask, and undoes it"
+            yield Rival("softcap_after_mask", sentence, problem=scored(leaking, p.visible | True))
         early = p.softcap * np.tanh(products / p.softcap) * scale + added
         yield Rival("softcap_before_scale", "the soft cap is applied before the scale", problem=scored(early))
 

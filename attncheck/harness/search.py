@@ -19,6 +19,7 @@ from attncheck.harness.trigger import fires
 
 CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
 MOST_REASONS = 12
+COUNTS = {"checked", "failed", "known", "declined", "unchecked"}
 
 
 class Search:
@@ -72,7 +73,8 @@ class Search:
         next_progress = 10.0
         for step in self._steps():
             outcome = self.take(step) if step else None
-            self.schedule.report(accepted=outcome is None or self.was_accepted(outcome))
+            if outcome:
+                self.schedule.report(self.was_accepted(outcome))
             if self.progress and self.elapsed > next_progress:
                 next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 20)
                 self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")
@@ -86,6 +88,8 @@ class Search:
             for _ in range(CATCH_UP_TRIES):
                 if not (tally.checked or tally.failed or tally.known > 4 or self.done):
                     yield self.schedule.next(each)
+            if not (self.done or tally.model_dump(include=COUNTS, exclude_defaults=True)):
+                tally.unsupported = "no case inside the backend's limits fits it"
 
     def take(self, step: Step) -> Outcome | None:
         tally = self.tallies.setdefault(step.property.name, Tally())

@@ -130,6 +130,14 @@ TIED: Weights = {(): 2, ("v_layout",): 2, ("v_layout", "q_layout"): 1}
 LENGTHS = TINY | TILE_EDGES | LONG
 NEAR: Weights = {0: 3, 1: 3, -1: 2, "anywhere": 2}
 RELATIONS: Weights = {"equal": 28, "decode": 14, "few": 14, "free": 30, "shorter_by_edge": 9, "longer_by_edge": 5}
+# Where to look when a backend has taken nothing yet: even the pickiest take a plain square of whole tiles.
+_SQUARE = {"density": 0.08, "family": "dense", "relation": "equal", "kv_len_near": 0, "allowance": 200_000}
+_SQUARE |= {"batch": 1, "kv_heads": 1, "group": 1}
+TUTORIAL_CHOICES: list[dict[Any, Any]] = [
+    {("pick", name): value for name, value in (_SQUARE | {"kv_len": length, "head_dim": dim}).items()}
+    for length in (128, 256)
+    for dim in (16, 32, 64, 128)
+]
 
 
 def _length(choose: Chooser, name: str) -> int:

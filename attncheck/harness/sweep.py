@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from attncheck.harness.space import Weights
+from attncheck.harness.space import TUTORIAL_CHOICES, Weights
 
 MOST_CHOICES = 1024
 
@@ -25,8 +25,8 @@ class Sweep:
         self.chosen: list[int] = []
         self.made: dict[Any, Any] = {}
         self.novelty = np.zeros(MOST_CHOICES, np.int8)
-        mutate = self.accepted and self.rng.random() < min(0.9, 2 * self.refusal_rate - 0.3)
-        self.parent = self.rng.choice(self.accepted) if mutate else {}
+        mutate = self.rng.random() < min(0.9, 2 * self.refusal_rate - 0.3)
+        self.parent = self.rng.choice(self.accepted or TUTORIAL_CHOICES) if mutate else {}
 
     def end(self, accepted: bool) -> None:
         self.unmet[np.ix_(self.chosen, self.chosen)] = 0

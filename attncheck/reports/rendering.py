@@ -13,7 +13,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, select_autoescape
 
-from attncheck.harness.findings import Grid, Report, Status, Tally
+from attncheck.harness.findings import LIMIT_ADVICE, Finding, Grid, Report, Status, Tally
 
 
 def printable(text: object) -> str:
@@ -43,6 +43,11 @@ def fenced(text: str, language: str = "") -> str:
     """A code block that nothing in the text can close."""
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def headline(finding: Finding) -> str:
+    """The diagnosis for a library's maintainer, to whom advice on attncheck means nothing."""
+    return finding.diagnosis.removesuffix(LIMIT_ADVICE).strip()
 
 
 def versions(packages: dict[str, str]) -> str:
@@ -115,7 +120,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    shared = (printable, markdown_text, fenced, versions, cell, grid_lines, shade, reasons, verdict)
+    shared = (printable, headline, markdown_text, fenced, versions, cell, grid_lines, shade, reasons, verdict)
     environment.filters |= {function.__name__: function for function in shared}
     environment.filters |= {"lines": str.splitlines, "shell": lambda word: shlex.quote(str(word))}
     return environment

@@ -1,0 +1,27 @@
+"""Searches every correct kernel of the zoo, and prints any failure and the peak of error over bound."""
+
+import click
+
+from common import part_of
+
+import zoo
+from harnessing import Backends, CountedSearch
+
+
+@click.command(help=__doc__)
+@click.option("--steps", default=11_000, help="For each kernel.")
+@click.option("--seed", default=1000)
+@click.option("--part", default="1/1")
+def main(steps, seed, part):
+    with Backends() as backends:
+        for index, name in part_of(enumerate(zoo.CORRECT), part):
+            search = CountedSearch(backends(f"zoo:{name}"), steps, seed=seed + index)
+            search.run()
+            run, faults = search.summary(), search.triage.faults
+            print(f"{name}: {run.checked} checked, {len(faults)} false alarms, peak {run.peak}", flush=True)
+            for fault in faults:
+                print(f"    {fault.diagnosis}\n    {fault.known.case}\n    {fault.failure.message}")
+
+
+if __name__ == "__main__":
+    main()
