@@ -22,6 +22,7 @@ from harnessing import Backends, first_failure
 from peers import RECIPES
 
 SECONDS = Settings().search_seconds
+SERVING = {"serving", *(name for name, fault in zoo.FAULTS.items() if fault.serving)}
 MARKS = (0.2, 0.5, 1, 2, 5, 10, 20)
 
 
@@ -33,7 +34,9 @@ def attncheck_catches(backends, name, seed):
 def recipe_catches(recipe, name, seed):
     kernel, rng, started = getattr(zoo, name), random.Random(seed), time.monotonic()
     cases = rejected = 0
-    while time.monotonic() - started < SECONDS and not (rejected and name in zoo.FAULTS):
+    while time.monotonic() - started < (SECONDS if name in zoo.FAULTS else SECONDS / 4) and not (
+        rejected and name in zoo.FAULTS
+    ):
         cases += 1
         rejected += RECIPES[recipe](kernel, rng)
     return {"seconds": time.monotonic() - started if rejected else None, "cases": cases, "rejected": rejected}
@@ -49,33 +52,40 @@ def main():
 @click.option("--tool", "tools", multiple=True, default=["attncheck", *RECIPES])
 @click.option("--seed", "seeds", multiple=True, default=[101])
 @click.option("--part", default="1/1")
+@click.option("--every", default=1, help="Take only every n-th fault: a recipe needs 20 s for each one that it misses.")
 @click.option("--faults-only", is_flag=True)
-def measure(results, tools, seeds, part, faults_only):
+def measure(results, tools, seeds, part, every, faults_only):
     torch.set_num_threads(1)
-    names = [*zoo.FAULTS, *([] if faults_only else zoo.CORRECT)]
-    jobs = [(tool, name, seed) for seed in seeds for name in names for tool in tools]
+    names = [*list(zoo.FAULTS)[::every], *([] if faults_only else zoo.CORRECT)]
+    results.touch()
+    done = {(row["tool"], row["kernel"], row["seed"]) for row in _rows(results)}
     # The recipes have no packed or cache calls, so serving kernels are for attncheck alone.
-    serving = {"serving", *(name for name, fault in zoo.FAULTS.items() if fault.serving)}
-    jobs = [job for job in jobs if job[0] == "attncheck" or job[1] not in serving]
-    random.Random(0).shuffle(jobs)
+    jobs = [(tool, name, seed) for seed in seeds for name in names for tool in tools]
+    jobs = [job for job in jobs if job[0] == "attncheck" or job[1] not in SERVING]
     with Backends() as backends, results.open("a", buffering=1) as stream:
-        for tool, name, seed in part_of(jobs, part):
-            result = (
-                attncheck_catches(backends, name, seed) if tool == "attncheck" else recipe_catches(tool, name, seed)
-            )
-            print(json.dumps({"tool": tool, "kernel": name, "seed": seed, **result}), file=stream)
+        for tool, name, seed in (job for job in part_of(jobs, part) if job not in done):
+            row = attncheck_catches(backends, name, seed) if tool == "attncheck" else recipe_catches(tool, name, seed)
+            print(json.dumps({"tool": tool, "kernel": name, "seed": seed, **row}), file=stream)
+
+
+def _rows(results):
+    return [json.loads(line) for line in results.read_text().splitlines()]
 
 
 @main.command()
 @click.argument("results", type=Path)
 @click.option("--plot", type=Path, help="A PNG to write; needs matplotlib.")
 def summary(results, plot):
-    caught, alarms = defaultdict(list), defaultdict(list)
-    for row in map(json.loads, results.read_text().splitlines()):
-        if fault := zoo.FAULTS.get(row["kernel"]):
-            caught[row["tool"], "serving" if fault.serving else "dense", row["seed"]].append(row)
-        else:
+    caught, alarms, rows = defaultdict(list), defaultdict(list), _rows(results)
+    met = [{row["kernel"] for row in rows if row["tool"] == tool} for tool in RECIPES]
+    compared = set.intersection(*met) & set(zoo.FAULTS)  # those that every recipe has met
+    for row in rows:
+        if row["kernel"] in compared:
+            caught[row["tool"], "compared", row["seed"]].append(row)
+        if row["kernel"] not in zoo.FAULTS:
             alarms[row["tool"]].append(row)
+        elif row["tool"] == "attncheck":
+            caught[row["tool"], "whole zoo", row["seed"]].append(row)
     times = {key: sorted(row["seconds"] for row in rows if row["seconds"] is not None) for key, rows in caught.items()}
     for key, rows in sorted(caught.items()):
         missed = [row["kernel"] for row in rows if row["seconds"] is None]
@@ -87,13 +97,13 @@ def summary(results, plot):
         print(f"{tool}: blamed {len(blamed)} of {len(rows)} correct kernels, on {rejected} of {cases} cases")
     if plot:
         seed = min(seed for tool, _, seed in caught if tool != "attncheck")
-        _plot({tool: each for (tool, kind, s), each in sorted(times.items()) if (kind, s) == ("dense", seed)}, plot)
+        curves = {tool: each for (tool, kind, s), each in sorted(times.items()) if (kind, s) == ("compared", seed)}
+        _plot(curves, len(compared), plot)
 
 
-def _plot(times, path):
+def _plot(times, total, path):
     from matplotlib import pyplot
 
-    total = sum(not fault.serving for fault in zoo.FAULTS.values())
     _, axes = pyplot.subplots(figsize=(7, 4), layout="tight")
     for tool, seconds in times.items():
         counts = [0, *range(1, len(seconds) + 1), len(seconds)]

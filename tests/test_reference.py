@@ -100,9 +100,7 @@ def test_reference_agrees_with_a_scalar_loop(case):
     ranges = expect(call, EVERY_FEATURE).ranges
     for row in list(np.ndindex(call["q"].shape[:3]))[::-7][:6]:
         out, lse = scalar_row(call, *row)
-        assert ranges["out"].value[row] == pytest.approx(
-            out, rel=1e-7, abs=1e-7 * float(np.abs(call["v"]).max()) + 1e-12
-        )
+        assert ranges["out"].value[row] == pytest.approx(out, rel=1e-7, abs=1e-7 * float(abs(call["v"]).max()))
         assert ranges["lse"].value[row] == pytest.approx(lse, rel=1e-9, abs=1e-9)
 
 

@@ -81,6 +81,11 @@ def test_cancellation_in_autograd_through_a_split_merge_is_within_the_bound(back
     assert backends("zoo:split_kv").attempt(Step(reference, case)).status == "passed"
 
 
+def test_an_append_to_a_packed_cache_is_no_write_to_q(backends):
+    case = Case(kv_lens=(1,), append=True, q_layout="packed", k_layout="packed")
+    assert backends("zoo:serving").attempt(Step(reference, case)).status == "passed"
+
+
 def test_a_quantised_kernel_is_held_to_its_declared_limit(backends):
     search = CountedSearch(backends("kernels:int8_inside"), 1500)
     assert first_failure(search) is None

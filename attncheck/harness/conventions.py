@@ -33,7 +33,8 @@ def present(call: Call, spec: Spec) -> Request:
         else:
             options[name] = call["q"].shape[-1] ** -0.5 if name == "scale" else OFF.get(name)
     arguments = {name: _placed(name, tensor, spec) for name, tensor in tensors.items()}
-    _share_packed(arguments, tensors)
+    if "k_new" not in call:  # a cache that is written to shares memory with nothing
+        _share_packed(arguments, tensors)
     grads = call.case.grads if "dout" in call else ()
     written = ("k", "v") if "k_new" in call else ()
     return Request(arguments, options, grads, written, call.case.mode, call.case.seed)
