@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from attncheck.harness.case import Case
     from attncheck.harness.contract import backend
     from attncheck.harness.errors import UsageError
-    from attncheck.harness.strategies import cases
+    from attncheck.harness.generation.strategies import cases
     from attncheck.harness.trial import Trial, invariant
 
 __version__ = "0.1.0"
@@ -22,7 +22,7 @@ _HOMES = {
     "Case": "harness.case",
     "backend": "harness.contract",
     "UsageError": "harness.errors",
-    "cases": "harness.strategies",
+    "cases": "harness.generation.strategies",
     "Trial": "harness.trial",
     "invariant": "harness.trial",
 }

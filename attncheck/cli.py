@@ -67,8 +67,8 @@ def run(
 ) -> int:
     """Check backends, as `pytest --backend` does."""
     from attncheck import engine
-    from attncheck.harness.environments import interpreter_for
     from attncheck.harness.settings import read_settings
+    from attncheck.harness.worker.environments import interpreter_for
     from attncheck.reports.merge import merge
     from attncheck.reports.terminal import header
 

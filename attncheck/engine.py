@@ -15,14 +15,14 @@ from threadpoolctl import threadpool_limits
 from attncheck import __version__, adapters
 from attncheck.harness.discovery import Discovery, decorator_hint, decorator_text
 from attncheck.harness.errors import UsageError, suggest
+from attncheck.harness.faults.ledger import Entry, read_ledgers
+from attncheck.harness.faults.recording import find_saved, load
 from attncheck.harness.findings import Finding, Report, Run, Status, Tally
-from attncheck.harness.ledger import Entry, read_ledgers
-from attncheck.harness.recording import find_saved, load
-from attncheck.harness.runner import Target, start
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings, read_settings
 from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trial import Property, by_name, reference
+from attncheck.harness.worker.runner import Target, start
 from attncheck.properties import PROPERTIES
 from attncheck.reports.folder import write_report
 from attncheck.reports.rendering import printable

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 from attncheck import engine
 from attncheck.harness.comparison import Comparison, passes_reliably
-from attncheck.harness.environments import interpreter_for
 from attncheck.harness.errors import UsageError
+from attncheck.harness.faults.investigation import Fault
+from attncheck.harness.faults.ledger import acceptance_of, entry_for, read_ledgers
 from attncheck.harness.findings import Change, Finding, Gate, Report
-from attncheck.harness.investigation import Fault
-from attncheck.harness.ledger import acceptance_of, entry_for, read_ledgers
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
+from attncheck.harness.worker.environments import interpreter_for
 from attncheck.properties import PROPERTIES
 from attncheck.reports.rendering import headline
 from attncheck.writeup import write_up

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from attncheck import engine
-from attncheck.harness.environments import interpreter_for
 from attncheck.harness.errors import UsageError
+from attncheck.harness.faults.recording import Recording, find_saved, load
 from attncheck.harness.findings import Finding, Status
-from attncheck.harness.recording import Recording, find_saved, load
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
+from attncheck.harness.worker.environments import interpreter_for
 from attncheck.reports.rendering import printable, versions
 
 Say = Callable[[str], object]
@@ -56,16 +59,12 @@ def replay(paths: Sequence[Path], backend: str | None, side: str | None, setting
 
 
 def _own_backend(finding: Finding) -> str:
-    """A saved file never chooses what is imported, unless that is the user's own code, here."""
-    module = finding.backend.partition(":")[0]
-    local = module.isprintable() and (
-        Path(module.split(".")[0]).is_dir() or Path(f"{module.removesuffix('.py')}.py").is_file()
-    )
-    if ":" in finding.backend and (not local or module.startswith((".", "/"))):
+    """A saved file may name a registered backend or the user's own code, and nothing else to be imported."""
+    module, colon, _ = finding.backend.partition(":")
+    own_folders = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    if colon and not PathFinder.find_spec(re.split("[./]", module)[0], own_folders):
         name = printable(finding.backend)
-        raise UsageError(
-            f"{finding.id} was found in {name}, which is not in this folder. To run it, add --backend {name}"
-        )
+        raise UsageError(f"{finding.id} is from {name}, which is not in this folder. To run it, add --backend {name}")
     return finding.backend
 
 

@@ -9,15 +9,15 @@ import sys
 from collections.abc import Sequence
 
 from attncheck.harness.call import Call
+from attncheck.harness.faults.grids import grids_of
+from attncheck.harness.faults.investigation import Fault
+from attncheck.harness.faults.lab import Lab
+from attncheck.harness.faults.recording import Recording, saved_files
 from attncheck.harness.findings import Finding
-from attncheck.harness.grids import grids_of
-from attncheck.harness.investigation import Fault
-from attncheck.harness.lab import Lab
-from attncheck.harness.recording import Recording, saved_files
+from attncheck.harness.generation.workload import Workload
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property, reference
-from attncheck.harness.workload import Workload
 from attncheck.reports.rendering import anonymous
 from attncheck.reports.script import Library, reproduces, script_files
 

@@ -17,9 +17,9 @@ from common import ROOT, part_of
 
 import zoo
 from attncheck import writeup
+from attncheck.harness.faults.trigger import family
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
-from attncheck.harness.trigger import family
 from attncheck.properties import PROPERTIES
 from harnessing import Backends
 

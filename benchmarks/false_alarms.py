@@ -1,5 +1,7 @@
 """Searches every correct kernel of the zoo, and prints any failure and the peak of error over bound."""
 
+import sys
+
 import click
 
 from common import part_of
@@ -13,6 +15,7 @@ from harnessing import Backends, CountedSearch
 @click.option("--seed", default=1000)
 @click.option("--part", default="1/1")
 def main(steps, seed, part):
+    alarms = 0
     with Backends() as backends:
         for index, name in part_of(enumerate(zoo.CORRECT), part):
             search = CountedSearch(backends(f"zoo:{name}"), steps, seed=seed + index)
@@ -21,6 +24,8 @@ def main(steps, seed, part):
             print(f"{name}: {run.checked} checked, {len(faults)} false alarms, peak {run.peak}", flush=True)
             for fault in faults:
                 print(f"    {fault.diagnosis}\n    {fault.known.case}\n    {fault.failure.message}")
+            alarms += len(faults)
+    sys.exit(bool(alarms))
 
 
 if __name__ == "__main__":

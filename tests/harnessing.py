@@ -1,12 +1,13 @@
 """Searches that end after a number of steps, so that no test or count depends on the machine's speed."""
 
 import contextlib
+import os
 
 from attncheck import engine
-from attncheck.harness.runner import Target
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
+from attncheck.harness.worker.runner import Target
 from attncheck.properties import PROPERTIES
 
 
@@ -14,7 +15,8 @@ class Backends(contextlib.ExitStack):
     """Serves each backend from a fresh process, forked from one server, so that torch is imported once."""
 
     def __enter__(self):
-        self.runner = self.enter_context(engine.opened(Target("plain", "zoo:plain"), Settings(device="cpu"))).runner
+        settings = Settings(device=os.environ.get("ZOO_DEVICE", "cpu"))
+        self.runner = self.enter_context(engine.opened(Target("plain", "zoo:plain"), settings)).runner
         return self
 
     def __call__(self, name, timeout=60):

@@ -3,11 +3,11 @@ import importlib
 import pytest
 
 from attncheck import adapters, engine
-from attncheck.harness.build import build
 from attncheck.harness.case import Case
 from attncheck.harness.contract import read_spec
+from attncheck.harness.generation.build import build
 from attncheck.harness.settings import Settings
-from attncheck.harness.source import standalone_source
+from attncheck.harness.worker.source import standalone_source
 from harnessing import CountedSearch
 
 interpreted, libraries = pytest.mark.interpreted, pytest.mark.libraries

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from attncheck import UsageError, engine
-from attncheck.harness.recording import load
+from attncheck.harness.faults.recording import load
 from attncheck.harness.settings import Settings
 from attncheck.properties import PROPERTIES
 from attncheck.reports.folder import write_report
@@ -86,7 +86,8 @@ def test_a_finding_saved_in_format_1_still_opens_and_fails(shell):
 
 
 def test_a_saved_file_does_not_choose_what_is_imported(shell):
-    ran = shell("attncheck", "replay", SAVED)
+    assert shell("attncheck", "replay", SAVED).returncode == 1
+    ran = shell("attncheck", "replay", SAVED, PYTHONPATH="")
     assert ran.returncode == 4 and "--backend kernels:top_left" in ran.stdout
 
 

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from attncheck import UsageError
-from attncheck.harness.environments import interpreter_for
+from attncheck.harness.worker.environments import interpreter_for
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
 
 from attncheck import UsageError
-from attncheck.harness.ledger import read_ledgers
+from attncheck.harness.faults.ledger import read_ledgers
 from harnessing import CountedSearch
 
 ENTRY = """

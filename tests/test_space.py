@@ -6,17 +6,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attncheck.harness.build import build
 from attncheck.harness.case import Case
 from attncheck.harness.contract import KEYWORDS, Spec
-from attncheck.harness.conventions import present
 from attncheck.harness.dtypes import rounded
-from attncheck.harness.engine_life import lives
-from attncheck.harness.executor import Executor
-from attncheck.harness.geometry import has_empty_rows
-from attncheck.harness.limits import fit
-from attncheck.harness.schedule import Schedule
-from attncheck.harness.strategies import EVERY_FEATURE, cases
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.engine_life import lives
+from attncheck.harness.generation.limits import fit
+from attncheck.harness.generation.schedule import Schedule
+from attncheck.harness.generation.strategies import EVERY_FEATURE, cases
+from attncheck.harness.oracle.geometry import has_empty_rows
+from attncheck.harness.worker.conventions import present
+from attncheck.harness.worker.executor import Executor
 from attncheck.properties import PROPERTIES
 
 specs = st.builds(

@@ -2,7 +2,7 @@ import pytest
 
 import zoo
 from attncheck import engine
-from attncheck.harness.trigger import Between
+from attncheck.harness.faults.trigger import Between
 from harnessing import CountedSearch, faults_in
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from attncheck.harness.contract import backend
-from attncheck.harness.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.harness.generation.layouts import UNIT_STRIDE_ALIGNED
 
 
 def _import_flash4() -> None:

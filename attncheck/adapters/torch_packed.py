@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck.harness.contract import backend
-from attncheck.harness.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.harness.generation.layouts import UNIT_STRIDE_ALIGNED
 
 
 def _import_varlen() -> None:

@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from attncheck.harness.evidence import Failure
+from attncheck.harness.faults.investigation import Fault
+from attncheck.harness.faults.lab import Lab
+from attncheck.harness.faults.ledger import Entry
+from attncheck.harness.faults.triage import MOST_FAULTS, Triage
 from attncheck.harness.findings import Drift, Tally
-from attncheck.harness.investigation import Fault
-from attncheck.harness.lab import Lab
-from attncheck.harness.ledger import Entry
-from attncheck.harness.schedule import Schedule
+from attncheck.harness.generation.schedule import Schedule
 from attncheck.harness.search import Search, is_remark
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
-from attncheck.harness.triage import MOST_FAULTS, Triage
 from attncheck.harness.trial import Property, Trial
 
 TRACE_EVERY = 8  # steps

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from attncheck.harness.build import build
 from attncheck.harness.case import PLAIN, Case
 from attncheck.harness.contract import DECLARATIONS, Spec
 from attncheck.harness.dtypes import rounded
-from attncheck.harness.investigation import Fault
-from attncheck.harness.limits import fit
-from attncheck.harness.space import draw_case
+from attncheck.harness.faults.investigation import Fault
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.limits import fit
+from attncheck.harness.generation.space import draw_case
+from attncheck.harness.generation.sweep import Sweep
 from attncheck.harness.subject import Outcome, Step, Subject
-from attncheck.harness.sweep import Sweep
 from attncheck.harness.trial import reference
 
 HEAD_DIMS = (1, 2, 3, 4, 8, 12, 16, 24, 32, 40, 48, 64, 72, 80, 96, 128, 160, 192, 256, 512)

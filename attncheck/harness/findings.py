@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from attncheck.harness.case import MAX_ELEMENTS, Case
 from attncheck.harness.evidence import Symptom
-from attncheck.harness.trigger import Trigger
+from attncheck.harness.faults.trigger import Trigger
 
 LIMIT_ADVICE = (
     "If this input is outside the backend's limits, declare them with @attncheck.backend(dtypes=..., "

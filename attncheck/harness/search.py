@@ -5,17 +5,17 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from attncheck.harness.coverage import Coverage
 from attncheck.harness.evidence import Failure
+from attncheck.harness.faults.investigation import Fault
+from attncheck.harness.faults.ledger import Entry
+from attncheck.harness.faults.triage import MOST_FAULTS, Triage
+from attncheck.harness.faults.trigger import fires
 from attncheck.harness.findings import Known, Run, Tally
-from attncheck.harness.investigation import Fault
-from attncheck.harness.ledger import Entry
-from attncheck.harness.schedule import Schedule
+from attncheck.harness.generation.coverage import Coverage
+from attncheck.harness.generation.schedule import Schedule
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
-from attncheck.harness.triage import MOST_FAULTS, Triage
 from attncheck.harness.trial import Property, by_name
-from attncheck.harness.trigger import fires
 
 CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
 MOST_REASONS = 12
@@ -108,6 +108,8 @@ class Search:
         self.subject.tracing = self.steps & (self.steps - 1) == 0 and self.steps >= 16
         outcome = self.attempt(step)
         self.subject.tracing = False
+        if outcome.failure and outcome.failure.symptom == "hang" and not self.triage.faults:
+            self.warm_up += self.subject.timeout  # or one hang would use up the whole search
         if outcome.failure and step.property.note:
             self._note(tally, step, outcome.failure)
         elif outcome.failure:

@@ -9,7 +9,7 @@ import tomli
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from attncheck.harness.files import plain_keys, read_document, validated
-from attncheck.harness.workload import Workload, from_config
+from attncheck.harness.generation.workload import Workload, from_config
 
 # Seconds of search, and of shrinking for one finding.
 PROFILES = {"quick": (2.0, 2.0), "default": (20.0, 8.0), "deep": (300.0, 30.0)}

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from attncheck.harness.build import build
 from attncheck.harness.call import Call, Result
 from attncheck.harness.case import Case
-from attncheck.harness.conventions import present, swapped
 from attncheck.harness.evidence import Declined, Failed, Failure, Unchecked
-from attncheck.harness.limits import fit, refusal
-from attncheck.harness.pace import Pace
-from attncheck.harness.runner import Runner, Target
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.limits import fit, refusal
 from attncheck.harness.trial import Property, Trial
+from attncheck.harness.worker.conventions import present, swapped
+from attncheck.harness.worker.pace import Pace
+from attncheck.harness.worker.runner import Runner, Target
 
 
 class Step(NamedTuple):
@@ -38,7 +39,7 @@ class Subject:
         self.returned = 0  # calls that came back with a result
         self.differentiable = False
         self.tracing = False
-        self.impatient = False  # while shrinking a hang, a call gets a multiple of its usual time
+        self.least_patience = math.inf  # while a hang is shrunk, a call gets this and a multiple of its usual time
         self.kernels: set[str] = set()
 
     def attempt(self, step: Step, twin: Trial | None = None) -> Outcome:
@@ -94,7 +95,9 @@ class Subject:
         if reason := self.predicate_refuses(call.case):
             return Result("declined", reason)
         request = present(call, self.spec)._replace(first=first, trace=self.tracing)
-        timeout = min(self.timeout, 0.5 + 10 * self.pace.estimate(call.case)) if self.impatient else self.timeout
+        timeout = self.timeout
+        if self.least_patience < timeout:
+            timeout = min(timeout, self.least_patience + 10 * self.pace.estimate(call.case))
         timeout *= 10 if self.spec.compiles else 1
         result = self.runner.execute(request, timeout)
         self.differentiable |= result.differentiable

@@ -10,16 +10,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from attncheck.harness.build import build
 from attncheck.harness.call import Call, Result
 from attncheck.harness.case import PLAIN, Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.dtypes import FORMATS, Array
 from attncheck.harness.errors import UsageError, suggest
 from attncheck.harness.evidence import Claim, Declined, Failed, Failure, Symptom, Unchecked, excess
-from attncheck.harness.expected import ANY_FINITE, ON_DEVICE_FROM, Expected, expect
-from attncheck.harness.geometry import has_empty_rows
-from attncheck.harness.limits import fit
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.limits import fit
+from attncheck.harness.oracle.expected import ANY_FINITE, ON_DEVICE_FROM, Expected, expect
+from attncheck.harness.oracle.geometry import has_empty_rows
 
 PACKED_OR_CACHED = ("sequences", "kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from attncheck.harness.bound import Arithmetic
-from attncheck.harness.build import build
 from attncheck.harness.call import Call
 from attncheck.harness.dtypes import Array
 from attncheck.harness.evidence import Declined
-from attncheck.harness.expected import Range
-from attncheck.harness.limits import fit
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.limits import fit
+from attncheck.harness.oracle.bound import Arithmetic
+from attncheck.harness.oracle.expected import Range
 from attncheck.harness.trial import Trial, invariant
 
 READOUT = {"values": "one_hot", "v_layout": "contiguous"}

@@ -14,7 +14,7 @@ def _exact(spec: Spec) -> bool:
     return not spec.approximate
 
 
-@invariant(uses=["grads"], supported=_exact, weight=6)
+@invariant(uses=["grads"], supported=_exact, weight=8)
 def gradients(t: Trial) -> None:
     """dq, dk, dv and dbias are within the forward bound pushed through the backward formulas."""
     _run_backward(t)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from attncheck.harness.build import build
 from attncheck.harness.case import LAYOUT_FIELDS
-from attncheck.harness.layouts import ALIASED
-from attncheck.harness.limits import fit
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.layouts import ALIASED
+from attncheck.harness.generation.limits import fit
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
 
 

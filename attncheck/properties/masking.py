@@ -4,9 +4,9 @@ import numpy as np
 
 from attncheck.harness.call import Call
 from attncheck.harness.dtypes import Array
-from attncheck.harness.geometry import locate
+from attncheck.harness.generation.values import edge, junk
+from attncheck.harness.oracle.geometry import locate
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
-from attncheck.harness.values import edge, junk
 
 HIDING = ["mask", "bias", "kv_lens", "key_mask", "causal", "window"]
 SHARED_MEMORY = ["k_layout", "v_layout"]

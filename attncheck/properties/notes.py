@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from attncheck.harness.build import build
 from attncheck.harness.dtypes import FORMATS
 from attncheck.harness.evidence import Declined, Failed
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.values import one_hot
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
-from attncheck.harness.values import one_hot
 
 # A note is about one thing, so its cases have little else.
 BARE = [*PACKED_OR_CACHED, "offset", "logits", "values", "scale", "softcap", "sinks", "alibi", "window"]

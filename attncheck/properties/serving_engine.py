@@ -4,8 +4,8 @@ import numpy as np
 
 from attncheck.harness.call import Call, Tensor
 from attncheck.harness.dtypes import Array, rounded
+from attncheck.harness.generation.values import normal
 from attncheck.harness.trial import Trial
-from attncheck.harness.values import normal
 
 SEQUENCES = 3
 

@@ -6,11 +6,11 @@ the sum of those. Each call is held to its own reference, since rounding the cha
 
 import numpy as np
 
-from attncheck.harness.build import build
 from attncheck.harness.call import Call
 from attncheck.harness.dtypes import Array
+from attncheck.harness.generation.build import build
+from attncheck.harness.generation.values import edge
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
-from attncheck.harness.values import edge
 
 POSITIONAL = [*PACKED_OR_CACHED, "causal", "window", "alibi", "kv_lens", "key_mask"]
 # For each role, the axis that has it in each tensor, counted from the end.

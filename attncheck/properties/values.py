@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from attncheck.harness.bound import Arithmetic
-from attncheck.harness.expected import ANY_FINITE
+from attncheck.harness.generation.values import eighths
+from attncheck.harness.oracle.bound import Arithmetic
+from attncheck.harness.oracle.expected import ANY_FINITE
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
-from attncheck.harness.values import eighths
 
 FORWARD = ("grads", "return_lse")
 

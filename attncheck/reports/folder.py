@@ -5,10 +5,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from attncheck.harness.errors import UsageError
+from attncheck.harness.faults.isolate import in_words
+from attncheck.harness.faults.recording import read_versioned
 from attncheck.harness.files import validated, write_atomically
 from attncheck.harness.findings import Finding, Report, Status
-from attncheck.harness.isolate import in_words
-from attncheck.harness.recording import read_versioned
 from attncheck.reports.rendering import anonymous, printable, reasons, render, verdict
 from attncheck.reports.terminal import finding_text
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from attncheck.harness.errors import UsageError
+from attncheck.harness.faults.trigger import family
 from attncheck.harness.findings import Finding, Reach, Report, Run, Tally
-from attncheck.harness.trigger import family
 
 
 def merge(reports: Sequence[Report]) -> Report:

@@ -15,13 +15,13 @@ import numpy as np
 
 from attncheck.harness.call import Argument, Call
 from attncheck.harness.contract import Spec
-from attncheck.harness.conventions import FOLLOW_LAYOUT, present
 from attncheck.harness.dtypes import Array, rounded
+from attncheck.harness.faults.recording import Recording
 from attncheck.harness.findings import Finding
-from attncheck.harness.layouts import place
+from attncheck.harness.generation.layouts import place
 from attncheck.harness.measures import MEASURES
-from attncheck.harness.recording import Recording
-from attncheck.harness.source import standalone_source
+from attncheck.harness.worker.conventions import FOLLOW_LAYOUT, present
+from attncheck.harness.worker.source import standalone_source
 from attncheck.reports.rendering import render
 
 LARGEST_LITERAL = 64  # elements

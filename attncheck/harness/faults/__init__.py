@@ -1,0 +1,1 @@
+"""From a failure to a small, explained, recorded fault."""

@@ -1,0 +1,61 @@
+"""Small pictures of a failure: the weights that were expected, those that were used, and the error."""
+
+import numpy as np
+
+from attncheck.harness.call import Call
+from attncheck.harness.dtypes import Array
+from attncheck.harness.evidence import Failure, excess
+from attncheck.harness.findings import Grid
+from attncheck.harness.generation.values import one_hot
+from attncheck.harness.oracle.expected import expect
+from attncheck.harness.subject import Subject
+
+ROWS, COLUMNS = 12, 16
+
+
+def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
+    claim, call = failure.claim, failure.calls[-1]
+    if claim is None or claim.measure != "output":
+        return []
+    ratio = excess(failure.got, claim.expected, claim.allowed)
+    ratio = ratio[..., None] if claim.output == "lse" else ratio.reshape((1,) * (4 - ratio.ndim) + ratio.shape)
+    b, h, i, j = map(int, np.unravel_index(np.argmax(ratio), ratio.shape))
+    rows = _around(i, ratio.shape[2], ROWS)
+    grids = [
+        _grid(f"error over bound, {claim.output}[{b}, {h}]", ratio[b, h], rows, _around(j, ratio.shape[3], COLUMNS))
+    ]
+    if claim.output == "out" and not call.case.uses_cache and "dropout_p" not in call:
+        call = Call(call.case.without("grads"), call.changed(dout=None).tensors, call.options, np.array(rows))
+        expected = np.zeros((rows.stop, call.case.kv_len))
+        expected[rows] = expect(call, subject.spec).weights[b, h]
+        keys = _around(call.case.kv_len - 1, call.case.kv_len, COLUMNS)
+        observed = _observed_weights(subject, call, keys)
+        if observed is not None:
+            head = f"batch row {b}, head {h}"
+            pair = {"expected": expected, "observed": observed[b, h]}
+            grids[:0] = [_grid(f"{which} weights, {head}", cells, rows, keys) for which, cells in pair.items()]
+    return grids
+
+
+def _observed_weights(subject: Subject, call: Call, keys: range) -> Array | None:
+    """Reads the backend's own weights out through a one-hot V, a few keys at a time."""
+    if call.case.scores > 2**22:
+        return None
+    width = call["v"].shape[3]
+    observed = np.zeros((*call["q"].shape[:3], keys.stop + width))
+    for start in keys[::width]:
+        result = subject.execute(call.changed(v=one_hot(call["v"].shape, start)))
+        if result.status != "ok" or result["out"].shape != observed[..., :width].shape:
+            return None
+        observed[..., start : start + width] = result["out"]
+    return observed
+
+
+def _around(index: int, length: int, most: int) -> range:
+    start = max(0, min(index - most // 2, length - most))
+    return range(start, min(length, start + most))
+
+
+def _grid(title: str, matrix: Array, rows: range, columns: range) -> Grid:
+    cells = [[float(f"{matrix[i, j]:.4g}") for j in columns] for i in rows]
+    return Grid(title=title, first_row=rows.start, first_column=columns.start, cells=cells)

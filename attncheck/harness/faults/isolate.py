@@ -1,0 +1,116 @@
+"""Finds a shrunk failure's trigger by changing one thing at a time, and puts it into words."""
+
+from typing import Any
+
+import numpy as np
+
+from attncheck.harness.case import Case
+from attncheck.harness.evidence import Failure
+from attncheck.harness.faults.lab import Lab, Reproducer
+from attncheck.harness.faults.shrink import SWITCHES
+from attncheck.harness.faults.trigger import Between, Condition, Trigger, can_square, holds, removed
+from attncheck.harness.generation.limits import fit
+from attncheck.harness.generation.space import OPTIONS
+from attncheck.harness.subject import Outcome
+
+NARROWED = ("scale", "mask_shape", "bias_shape", "mode", "rotary", *(n for n in OPTIONS if "_layout" in n))
+# Sizes of 2 make a difference visible at all, so for lengths and widths they say nothing.
+THRESHOLD_FROM = {"batch": 2, "kv_heads": 2, "group": 2, "q_len": 3, "kv_len": 3, "head_dim": 3}
+WORDS = {
+    "causal": "with causal",
+    "alibi": "with alibi_slopes",
+    "bias_holes": "with -inf in the bias",
+    "bias_float32": "with a float32 bias",
+    "empty_rows": "when a row has no visible key",
+    "extreme_scores": "with large scores",
+    "lengths_differ": "when the lengths differ",
+    "empty_sequence": "when a packed sequence is empty",
+    "more_queries": "with more queries than keys",
+    "v_dim": "when v has another head dim",
+    "grads": "when inputs need gradients",
+    "sequences": "with cu_seqlens",
+    "page_size": "with block_table",
+    "append": "with k_new",
+    "storage": "with a quantised cache",
+    "nan_slots": "with NaN in unused slots",
+    "steps": "after earlier serving steps",
+}
+NOUNS = {"batch": "batch row", "kv_heads": "KV head", "group": "query head", "q_len": "query", "kv_len": "key"}
+
+
+def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
+    """Only conditions whose removal was seen to cure the case."""
+    case = known.case
+    candidates: Trigger = {name: True for name in SWITCHES if case.has(name) and name != "offset"}
+    candidates |= {
+        name: True for name in ("extreme_scores", "lengths_differ", "empty_sequence") if holds(name, True, case)
+    }
+    if not can_square(case):
+        candidates.pop("lengths_differ", None)
+    for name, least in THRESHOLD_FROM.items():
+        if getattr(case, name) >= least:
+            candidates[name] = Between(at_least=getattr(case, name))
+
+    trigger: Trigger = {}
+    for name, condition in candidates.items():
+        other = removed(name, condition, case, lab.spec)
+        if holds(name, condition, fit(other, lab.spec)) or (case.sequences and "_len" in name):
+            continue  # the backend's limits allow nothing else
+        if not lab.fails_near(known, other) and not lab.out_of_time:
+            trigger[name] = _failing_values(lab, known, name, list(OPTIONS[name])) if name in NARROWED else condition
+    for name, options in (("dtype", lab.spec.dtypes), ("variant", lab.spec.variants)):
+        failing = [option for option in options if not _cleared(lab, known, case.edit(**{name: option}))]
+        if len(failing) < len(options) and not lab.out_of_time:
+            trigger[name] = list(failing)
+    return trigger
+
+
+def _failing_values(lab: Lab, known: Reproducer, name: str, options: list[Any]) -> Condition:
+    own = getattr(known.case, name)
+    # On a tiny case most layouts and shapes coincide, so they are told apart on a larger one.
+    roomy = known.case.edit(**{size: max(2, getattr(known.case, size)) for size in THRESHOLD_FROM if size != "group"})
+    base = lab.fails_near(known, roomy, seeds=0) or known
+    tried = [option for option in options if getattr(fit(base.case.edit(**{name: option}), lab.spec), name) == option]
+    failing = [x for x in tried if x == own or lab.fails_near(base, base.case.edit(**{name: x}), seeds=0)]
+    return True if lab.out_of_time or len(failing) >= 0.75 * len(tried) else failing or [own]
+
+
+def _cleared(lab: Lab, known: Reproducer, case: Case) -> bool:
+    """Whether the fault is absent from a case, and not merely too small for its bound to show."""
+    moved = lab.moved(known, case)
+    if case == known.case or moved is None or lab.fails_near(known, case):
+        return False
+    return case.dtype == known.case.dtype or _would_show(known.failure, lab.outcome(moved))
+
+
+def _would_show(failure: Failure, outcome: Outcome) -> bool:
+    claim = failure.claim
+    if claim is None or outcome.trial is None:
+        return claim is None and outcome.status == "passed"
+    other = outcome.trial.expected().ranges.get(claim.output)
+    if claim.measure != "output" or other is None or other.allowed.shape != claim.allowed.shape:
+        return False
+    with np.errstate(invalid="ignore"):
+        error = np.nan_to_num(np.abs(failure.got - claim.expected), nan=np.inf)
+    return bool(((error > claim.allowed) & (error > other.allowed)).any())
+
+
+def in_words(trigger: Trigger) -> str:
+    parts = [_phrase(name, condition) for name, condition in trigger.items()]
+    return f"only {', '.join(parts)}" if parts else ""
+
+
+def _phrase(name: str, condition: Condition) -> str:
+    if isinstance(condition, Between):
+        if name not in NOUNS:
+            return f"with {name} of {condition.at_least} or more"
+        plural = "queries" if name == "q_len" else f"{NOUNS[name]}s"
+        return f"with {condition.at_least} or more {plural}" + (" to a KV head" if name == "group" else "")
+    if isinstance(condition, list):
+        values = " or ".join(map(str, condition[:3])) + (f" ({len(condition) - 3} more)" if condition[3:] else "")
+        return f"in {values}" if name == "dtype" else f"with {name} {values}"
+    if name.endswith("_layout"):
+        return f"when {name.removesuffix('_layout')} is not plainly contiguous"
+    if name.endswith("_shape"):
+        return f"when the {name.removesuffix('_shape')} is broadcast"
+    return WORDS.get(name, f"with {name}")

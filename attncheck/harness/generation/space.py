@@ -1,0 +1,197 @@
+"""The space of cases, defined once. The sweep and Hypothesis both draw from it, each through a Chooser."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, get_args
+
+from attncheck.harness.case import LAYOUT_FIELDS, Case, Layout, Logits, MaskShape, Pattern, Upstream, Values
+from attncheck.harness.contract import Spec
+from attncheck.harness.generation.chooser import Chooser, Weights
+from attncheck.harness.generation.cost import trimmed
+from attncheck.harness.generation.limits import fit
+
+
+def _evenly(options: Sequence[Any], **heavier: float) -> Weights:
+    return {option: heavier.get(str(option), 1.0) for option in options}
+
+
+PATTERNS = _evenly(get_args(Pattern), random=3, prefix=3, blocks=2, none=0.3, all=0.5)
+LAYOUTS = _evenly(get_args(Layout)[1:], guarded=3, transposed=2, broadcast_heads=2.5, huge_stride=0.4)
+GRADS = {("q", "k", "v", "bias"): 8, ("q", "k", "v"): 2} | _evenly(
+    [("q",), ("k",), ("v",), ("bias",), ("q", "k"), ("k", "v"), ("q", "v"), ("v", "bias")]
+)
+
+# Each optional field of a Case, with the values it takes when it is on.
+OPTIONS: dict[str, Weights] = {
+    "causal": {True: 1},
+    "scale": _evenly([1.0, 0.5, 0.125, 0.3, 0.02, 2.0, 0.0, -1.0, -0.25]),
+    "softcap": _evenly([1.0, 2.5, 10.0, 50.0]),
+    "alibi": {True: 1},
+    "sinks": {"normal": 3, "high": 1, "low": 1},
+    "dropout_p": _evenly([0.5, 0.25, 0.1, 0.75]),
+    "return_lse": {True: 1},
+    "mask": PATTERNS,
+    "mask_shape": _evenly(get_args(MaskShape)[1:]),
+    "bias": {"normal": 4, "zero": 1, "large": 1, "shifted": 0.5, "sentinel": 1},
+    "bias_holes": PATTERNS,
+    "bias_shape": _evenly(get_args(MaskShape)[1:]),
+    "bias_float32": {True: 1},
+    "key_mask": _evenly(["right", "left", "both", "empty_row"]),
+    "empty_rows": {True: 1},
+    "cache_rows": {True: 1},
+    "shared_prefix": {True: 1},
+    "append": {True: 1},
+    "rotary": _evenly(["halves", "interleaved"]),
+    "rotary_partial": {True: 1},
+    "nan_slots": {True: 1},
+    "grads": GRADS,
+    "mode": _evenly(["no_grad", "inference_mode"]),
+    "logits": _evenly(get_args(Logits)[1:], zero=2, needle=2),
+    "offset": {100.0: 2, -100.0: 4, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
+    "values": _evenly(get_args(Values)[1:], one_hot=3),
+    "upstream": _evenly(get_args(Upstream)[1:]),
+    **dict.fromkeys(LAYOUT_FIELDS, LAYOUTS),
+}
+# How often a field is on, as a multiple of the case's density of features.
+OFTEN = {"causal": 1.5, "grads": 1.4, "logits": 1.4, "empty_rows": 1.5, "mode": 0.6, "offset": 1.3}
+OFTEN |= dict.fromkeys(("mask_shape", "bias_shape", "bias_holes", "shared_prefix", "rotary_partial"), 2)
+OFTEN |= {"q_layout": 0.8, "k_layout": 1.1, "v_layout": 0.7} | {"nan_slots": 4, "dropout_p": 0}
+CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "storage")
+
+TINY: Weights = {1: 2, 2: 1.5, 3: 1.5, 4: 1, 5: 1, 6: 0.5, 7: 0.5}
+TILE_EDGES: Weights = {8: 2, 16: 3, 32: 3.5, 48: 1, 64: 7, 96: 1, 128: 4.5, 160: 0.3, 192: 1.5, 256: 2.5, 320: 0.3}
+TILE_EDGES |= {384: 0.5, 512: 1.5, 768: 0.3, 1024: 0.8, 2048: 0.5, 4096: 0.3, 8192: 0.1}
+LONG: Weights = {16384: 0.05, 32768: 0.15, 65536: 0.25}
+HEAD_DIMS: Weights = {1: 2, 2: 3, 3: 2, 4: 4, 5: 1, 7: 1, 8: 6, 12: 1, 16: 6, 20: 1, 24: 1, 32: 3, 33: 0.7}
+HEAD_DIMS |= {40: 1, 48: 0.7, 59: 0.3, 64: 3, 65: 0.3, 72: 0.5, 80: 0.7, 96: 0.7, 111: 0.3, 128: 1.5}
+HEAD_DIMS |= {160: 0.4, 192: 0.4, 203: 0.2, 256: 0.6, 320: 0.1, 512: 0.15}
+BATCHES: Weights = {1: 50, 2: 30, 3: 10, 4: 3, 5: 2, 9: 1, 17: 0.7, 33: 0.5, 65: 0.5, 257: 0.5, 65537: 0.15}
+KV_HEADS: Weights = {1: 45, 2: 32, 3: 10, 4: 5, 5: 2, 8: 2, 12: 1, 17: 0.7, 33: 0.5, 65: 0.4, 300: 0.4}
+GROUPS: Weights = {1: 50, 2: 20, 3: 12, 4: 6, 5: 2, 6: 2, 7: 2, 8: 3, 16: 1, 33: 0.4}
+
+
+# A layout is no different from the plain one unless this size is above 1.
+NEEDS_TWO: dict[Any, str] = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
+NEEDS_TWO["broadcast_batch"] = "batch"
+TIED: Weights = {(): 2, ("v_layout",): 2.5, ("v_layout", "q_layout"): 1}
+LENGTHS = TINY | TILE_EDGES | LONG
+NEAR: Weights = {0: 4, 1: 3, -1: 1.5, "anywhere": 2}
+RELATIONS: Weights = {"equal": 28, "decode": 10, "few": 10, "free": 36, "shorter_by_edge": 9, "longer_by_edge": 5}
+# Where to look when a backend has taken nothing yet: even the pickiest take a plain square of whole tiles.
+_SQUARE = {"density": 0.08, "family": "dense", "relation": "equal", "kv_len_near": 0, "allowance": 200_000}
+_SQUARE |= {"batch": 1, "kv_heads": 1, "group": 1}
+TUTORIAL_CHOICES: list[dict[Any, Any]] = [
+    {("pick", name): value for name, value in (_SQUARE | {"kv_len": length, "head_dim": dim}).items()}
+    for length in (128, 256)
+    for dim in (16, 32, 64, 128)
+]
+
+
+def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest: float = 1e9) -> Case:
+    """A case inside the limits, with the `wanted` fields on where it can, costing about `largest` at most."""
+    # Some cases have few features and some many: fast paths need the one, interactions the other.
+    density = choose.pick("density", {0.08: 1.5, 0.2: 3, 0.35: 4, 0.55: 2})
+    cached = any(name in wanted for name in CACHE_OPTIONS)
+    family = "cache" if cached else choose.pick("family", {"dense": 6, "cache": 2, "packed": 1})
+    if "sequences" in wanted or (wanted and not cached):
+        family = "packed" if "sequences" in wanted else "dense"
+
+    def on(name: str) -> bool:
+        if name in spec.missing:
+            return False
+        if name in CACHE_OPTIONS:
+            return name in wanted or (family == "cache" and choose.chance(name, 0.35))
+        return name in wanted or choose.chance(name, min(0.9, density * OFTEN.get(name, 1)))
+
+    fields = {name: choose.pick(name, options) for name, options in OPTIONS.items() if on(name)}
+    # A soft cap flattens a common offset and a sink swamps it, so mostly an offset comes without them.
+    if "offset" in fields and choose.chance("bare_offset", 0.75):
+        fields = {name: value for name, value in fields.items() if name in wanted or name not in ("softcap", "sinks")}
+    if "k_layout" in fields:  # real callers lay k and v out alike, and often q too
+        fields |= dict.fromkeys(choose.pick("tied", TIED), fields["k_layout"])
+    case = Case(seed=choose.below("seed", 2**16)).edit(
+        dtype=choose.pick("dtype", _evenly(spec.dtypes, float32=1.5)),
+        variant=choose.pick("variant", _evenly(spec.variants or [None])),
+        **fields,
+        **_sizes(choose, spec, {*wanted, *(NEEDS_TWO.get(fields.get(name)) for name in LAYOUT_FIELDS[:3])}),
+    )
+    case = trimmed(case, spec, choose, largest)
+
+    late: dict[str, Any] = {}
+    if on("window"):
+        sides = choose.pick("window_sides", {"left": 4, "both": 4, "right": 1})
+        left, right = (_reach(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
+        late["window"] = (None if sides == "right" else left, None if sides == "left" else right)
+    if on("kv_lens") or family == "cache":
+        late["kv_lens"] = tuple(_up_to(choose, f"kv_lens{b}", case.kv_len) for b in range(min(case.batch, 4)))
+    if on("kv_starts"):
+        late["kv_starts"] = tuple(_up_to(choose, f"start{b}", n) for b, n in enumerate(late["kv_lens"]))
+    if on("page_size"):
+        late["page_size"] = choose.pick("page_size", _evenly(spec.page_sizes))
+    if on("storage"):
+        late["storage"] = choose.pick("storage", _evenly(spec.storages))
+    if family == "packed":
+        late["sequences"] = _sequences(choose, min(case.q_len, 300), min(case.kv_len, 300))
+    return fit(case.edit(**late), spec)
+
+
+def _length(choose: Chooser, name: str) -> int:
+    edge = choose.pick(name, LENGTHS)
+    if edge in TINY:
+        return int(edge)
+    near = choose.pick(f"{name}_near", NEAR)
+    return int(edge + (choose.below(f"{name}_past", edge // 2) if near == "anywhere" else near))
+
+
+def _sizes(choose: Chooser, spec: Spec, plural: Collection[str | None]) -> dict[str, Any]:
+    kv_len, relation = _length(choose, "kv_len"), choose.pick("relation", RELATIONS)
+    if relation in ("equal", "decode", "few"):
+        q_len = {"equal": kv_len, "decode": 1}.get(relation) or 2 + choose.below("few", 4)
+    else:
+        other = _length(choose, "q_len")
+        q_len = other if relation == "free" else kv_len + other
+        if relation == "shorter_by_edge":
+            q_len, kv_len = kv_len, q_len
+    dims = HEAD_DIMS if spec.head_dims is None else {dim: HEAD_DIMS.get(dim, 0.5) for dim in spec.head_dims}
+    sizes = {
+        "batch": max(choose.pick("batch", BATCHES), 1 + ("batch" in plural)),
+        "kv_heads": max(choose.pick("kv_heads", KV_HEADS), 1 + ("kv_heads" in plural)),
+        "group": max(choose.pick("group", GROUPS), 1 + ("group" in plural)),
+        "q_len": q_len,
+        "kv_len": kv_len,
+        "head_dim": choose.pick("head_dim", dims),
+        "v_dim": choose.pick("v_dim", dims) if choose.chance("other_v_dim", 0.2) else None,
+    }
+    if spec.compiles:  # each new shape costs a compile
+        q_len, kv_len = choose.pick("shape", {(5, 5): 1, (3, 131): 1, (129, 129): 1})
+        sizes = {"batch": 2, "kv_heads": 2, "group": 2, "q_len": q_len, "kv_len": kv_len, "head_dim": 16}
+    return sizes
+
+
+def _reach(choose: Chooser, name: str, length: int) -> int:
+    """A distance from 0 up to about `length`."""
+    # Only long sequences have room for the far edges, so they spend themselves on those.
+    options = {edge: weight * (1 + 2 * (4 * edge >= length)) for edge, weight in LENGTHS.items() if edge <= length}
+    edge = choose.pick(name, {0: 4, length: 1} | options)
+    return int(edge + (choose.pick(f"{name}_near", {0: 2, -1: 2, 1: 1}) if edge >= 8 else 0))
+
+
+def _up_to(choose: Chooser, name: str, length: int) -> int:
+    kind = choose.pick(f"{name}_kind", {"edge": 4, "any": 3, "full": 2, "one_short": 1, "empty": 1})
+    if kind == "edge":
+        return _reach(choose, name, length)
+    return (
+        choose.below(name, length + 1)
+        if kind == "any"
+        else {"full": length, "one_short": max(0, length - 1)}.get(kind, 0)
+    )
+
+
+def _sequences(choose: Chooser, q_len: int, kv_len: int) -> tuple[tuple[int, int], ...]:
+    indices = range(choose.pick("sequence_count", {2: 4, 3: 4, 1: 1, 5: 1}))
+    queries = [_up_to(choose, f"queries{index}", q_len) for index in indices]
+    keys = {"equal": queries, "equal_in_total": queries[::-1]}.get(
+        choose.pick("key_counts", {"equal": 3, "equal_in_total": 1, "free": 5})
+    ) or [_up_to(choose, f"keys{index}", kv_len) for index in indices]
+    return tuple(zip(queries, keys, strict=True))

@@ -1,0 +1,1 @@
+"""The right answer to a Call, and what rounding may do to it."""

@@ -1,0 +1,1 @@
+"""Running calls on a backend, in a process that may die."""

@@ -1,0 +1,223 @@
+"""Loads a backend and executes calls on it. Needs only torch, numpy and the backend, and judges nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import platform
+import re
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from attncheck.harness.call import Argument, Request, Result
+from attncheck.harness.case import Case
+from attncheck.harness.contract import Description, read_spec
+from attncheck.harness.errors import UsageError
+from attncheck.harness.worker.source import standalone_source
+
+LARGEST_WATCHED = 2**30  # elements; a larger buffer only spreads a few rows apart, and stays untouched
+KERNEL_NAME = re.compile(r"::.*(attention|attn|flash)", re.IGNORECASE)
+
+
+class Executor:
+    def __init__(self, target: str | Callable[..., Any], name: str, device: str | None) -> None:
+        self.function = _imported(target) if isinstance(target, str) else target
+        self.spec = read_spec(self.function, target if isinstance(target, str) else name)
+        self.device = _usable_device(device, self.spec.device, name, self.spec.hint)
+        self.versions = {"torch": str(torch.__version__)}
+        try:
+            self.versions |= {package: importlib.metadata.version(package) for package in self.spec.packages}
+            if self.spec.setup:
+                self.spec.setup()
+        except importlib.metadata.PackageNotFoundError as error:
+            raise UsageError(f"{name} needs {error.name}, which is not installed. {self.spec.hint}") from None
+        except Exception as error:
+            raise UsageError(f"{name} cannot start: {_one_line(error)}. {self.spec.hint}") from None
+        self.earlier: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def describe(self) -> Description:
+        on_gpu = self.device.type == "cuda"
+        hardware = torch.cuda.get_device_name(self.device) if on_gpu else platform.machine()
+        versions = self.versions | {"python": platform.python_version()}
+        portable = replace(self.spec, accepts=None, setup=None)
+        return Description(
+            portable,
+            bool(self.spec.accepts),
+            bool(self.spec.setup),
+            versions,
+            str(self.device),
+            hardware,
+            torch.cuda.device_count() if on_gpu else 0,
+        )
+
+    def refuses(self, case: Case) -> str | None:
+        assert self.spec.accepts
+        try:
+            verdict = self.spec.accepts(case)
+        except Exception as error:
+            raise UsageError(f"the `accepts` predicate raised {_one_line(error)}") from None
+        return None if verdict else "ruled out by its `accepts` predicate"
+
+    def source(self, lines: list[int]) -> tuple[str, str]:
+        return standalone_source(self.function, self.spec.setup, set(lines))
+
+    def execute(self, request: Request) -> Result:
+        buffers: dict[str, torch.Tensor] = {}
+        try:
+            tensors = {name: self._tensor(argument, buffers) for name, argument in request.arguments.items()}
+        except RuntimeError:
+            return Result("declined", "its inputs do not fit in memory")
+        watched = {
+            name: tensors[name] if argument.size > LARGEST_WATCHED else buffers[argument.buffer]
+            for name, argument in request.arguments.items()
+            if name not in request.written
+        }
+        snapshots = {name: tensor.clone() for name, tensor in watched.items()}
+        shapes = {name: (tensor.shape, tensor.stride()) for name, tensor in tensors.items()}
+        for name in request.grads:
+            tensors[name].requires_grad_()
+        if request.first:
+            self.earlier = None
+
+        result, started = Result("ok"), time.perf_counter()
+        try:
+            with warnings.catch_warnings(), self._traced(result) if request.trace else contextlib.nullcontext():
+                warnings.simplefilter("ignore")
+                outputs = self._invoke(request, tensors, result)
+                for name, output in outputs.items():
+                    result.forms[name] = (str(output.dtype).removeprefix("torch."), output.device.type)
+                    wide = torch.float64 if output.dtype == torch.float64 else torch.float32
+                    result.arrays[name] = output.detach().to("cpu", wide, copy=True).numpy()
+        except (NotImplementedError, torch.cuda.OutOfMemoryError) as error:
+            return Result("declined", str(error).partition("\n")[0][:160] or "NotImplementedError")
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(frame.filename).name}:{frame.lineno}"
+            message = _one_line(error) if str(error) else f"{type(error).__name__}: {frame.line}"
+            return replace(result, status="error", message=message, where=place)
+        result.seconds = time.perf_counter() - started
+        if result.status == "ok":
+            result.mutated = [
+                name
+                for name, tensor in watched.items()
+                if not _same_bits(tensor, snapshots[name])
+                or shapes[name] != (tensors[name].shape, tensors[name].stride())
+            ]
+            out = outputs["out"].detach()
+            result.aliased = [name for name, tensor in tensors.items() if _memory(tensor) == _memory(out)]
+            result.reused = self.earlier is not None and not _same_bits(*self.earlier)
+            self.earlier = (out, out.clone())
+        return result
+
+    def _invoke(self, request: Request, tensors: dict[str, Any], result: Result) -> dict[str, torch.Tensor]:
+        keywords = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v", "dout")}
+        if self.device.type == "cpu":  # torch.manual_seed visits every other kind of device, slowly
+            torch.default_generator.manual_seed(request.seed)
+        else:
+            torch.manual_seed(request.seed)
+        with torch.enable_grad() if request.mode == "default" else getattr(torch, request.mode)():
+            returned = self.function(tensors["q"], tensors["k"], tensors["v"], **keywords, **request.options)
+        names = ("out", "lse") if request.options.get("return_lse") else ("out",)
+        parts = returned if len(names) == 2 and isinstance(returned, (tuple, list)) else (returned,)
+        if len(parts) != len(names) or not all(isinstance(part, torch.Tensor) for part in parts):
+            wanted = "(out, lse)" if len(names) == 2 else "one tensor"
+            result.status, result.message = "form", f"returns a {type(returned).__name__}, not {wanted}"
+            return {}
+        outputs = dict(zip(names, parts, strict=True))
+        out = outputs["out"]
+        result.differentiable = out.grad_fn is not None
+        if request.grads and result.differentiable and out.shape == tensors["dout"].shape:
+            # The hook hands backward our dout, strides and all, without grad_outputs' import of sympy.
+            view = out.view_as(out)
+            view.register_hook(lambda _: tensors["dout"].to(out.dtype))
+            leaves = [tensors[name] for name in request.grads]
+            grads = torch.autograd.grad(view.sum(), leaves, allow_unused=True, materialize_grads=True)
+            outputs |= {f"d{name}": grad for name, grad in zip(request.grads, grads, strict=True)}
+        return outputs | {name: tensors[name] for name in request.written}
+
+    def _tensor(self, argument: Argument, buffers: dict[str, torch.Tensor]) -> torch.Tensor:
+        values, dtype, strides, offset, size, buffer = argument
+        if buffer not in buffers:
+            buffers[buffer] = torch.empty(size, dtype=getattr(torch, dtype), device=self.device)
+            if offset:  # every layout with gaps has a margin, but for a huge stride
+                buffers[buffer].fill_(float("nan") if buffers[buffer].is_floating_point() else 1)
+        stored = values[tuple(slice(None if stride else 1) for stride in strides)] if 0 in strides else values
+        buffers[buffer].as_strided(stored.shape, strides, offset).copy_(torch.from_numpy(stored))
+        # Not a view of the buffer: autograd must see a leaf of its own.
+        tensor = buffers[buffer].new_empty(0)
+        return tensor.set_(buffers[buffer].untyped_storage(), offset, values.shape, strides)
+
+    @contextlib.contextmanager
+    def _traced(self, result: Result) -> Iterator[None]:
+        """Records the attention operators that torch dispatched, and the backend's own lines that ran."""
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        lines: set[int] = set()
+
+        def tracer(frame: Any, event: str, argument: Any) -> Any:
+            if code is None or frame.f_code.co_filename != code.co_filename:
+                return None
+            lines.add(frame.f_lineno)
+            return tracer
+
+        previous = sys.gettrace()
+        with torch.autograd.profiler.profile() as profile:  # type: ignore[no-untyped-call]
+            sys.settrace(tracer)
+            try:
+                yield
+            finally:
+                sys.settrace(previous)
+                result.lines = sorted(lines)
+        names = {event.name() for event in profile.kineto_results.events()}
+        names = {name for name in names if KERNEL_NAME.search(name) and "backward" not in name.lower()}
+        result.kernels = sorted(names - {"aten::scaled_dot_product_attention"})
+
+
+def _imported(target: str) -> Any:
+    module, _, attribute = target.partition(":")
+    try:
+        return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"cannot import {target}: {_one_line(error)}") from None
+
+
+def _usable_device(asked: str | None, declared: str | None, name: str, hint: str) -> torch.device:
+    try:
+        device = torch.device(asked or declared or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise UsageError(f"{asked or declared!r} is no torch device. Try cpu, cuda or cuda:1.") from None
+    if declared and device.type != torch.device(declared).type:
+        raise UsageError(f"{name} runs on {declared} only, not on {device}. {hint}")
+    if device.type == "cuda" and not torch.cuda.is_available():
+        advice = hint if declared else "Try --attn-device cpu."
+        raise UsageError(f"{name} needs a GPU, and torch {torch.__version__} sees none. {advice}")
+    try:
+        torch.empty(1, device=device)
+    except Exception as error:
+        raise UsageError(f"torch cannot use device {device}: {_one_line(error)}") from None
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def _one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return a.shape == b.shape and torch.equal(a.detach().view(bits), b.view(bits))

@@ -1,0 +1,187 @@
+"""The parent's handle on a backend: in a worker process where it can be imported, else in this one."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from attncheck.harness.call import Request, Result
+from attncheck.harness.contract import Description
+from attncheck.harness.errors import UsageError
+from attncheck.harness.worker.forkserver import send
+
+LOAD_SECONDS = 600.0
+
+# Hands over the attncheck folder alone: its parent folder may hold another torch.
+BOOTSTRAP = """
+import importlib.util, sys
+if sys.version_info < (3, 10):
+    sys.exit("attncheck needs Python 3.10 or newer")
+if not sys.path[0]:
+    del sys.path[0]
+spec = importlib.util.spec_from_file_location("attncheck", sys.argv[1])
+sys.modules["attncheck"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["attncheck"])
+from attncheck.harness.worker.forkserver import main
+main(int(sys.argv[2]))
+"""
+
+
+class Target(NamedTuple):
+    name: str
+    function: str | Callable[..., Any]  # "module:attribute", or the function itself
+    python: str | None = None  # another interpreter
+
+
+class Runner:
+    """Runs the backend in this process: no protection from crashes, hangs or its own state."""
+
+    def __init__(self, target: Target, device: str | None) -> None:
+        import torch
+
+        from attncheck.harness.worker.executor import Executor
+
+        self.executor = Executor(target.function, target.name, device)
+        self.users_random_state = torch.get_rng_state()
+
+    def describe(self) -> Description:
+        return self.executor.describe()
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.executor, method)(*arguments)
+
+    def execute(self, request: Request, timeout: float) -> Result:
+        return self.executor.execute(request)
+
+    def restart(self) -> None:
+        pass
+
+    def close(self) -> None:
+        sys.modules["torch"].set_rng_state(self.users_random_state)
+
+
+class _Died(Exception):
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+class Worker(Runner):
+    """Runs the backend in a process of its own, which is replaced when it dies or hangs."""
+
+    def __init__(self, target: Target, device: str | None) -> None:
+        self.target, self.device = target, device
+        self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.control, theirs = socket.socketpair()
+        self.replies = self.control.makefile("rb")
+        self.connection: Connection | None = None
+        package = Path(__file__).parents[2] / "__init__.py"
+        command = [target.python or sys.executable, "-u", "-c", BOOTSTRAP, str(package), str(theirs.fileno())]
+        try:
+            self.server = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=self.log,
+                stderr=self.log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                # Threads that spin between calls would starve the reference.
+                env={"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", **os.environ},
+            )
+        except OSError as error:
+            raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
+        finally:
+            theirs.close()
+
+    def describe(self) -> Description:
+        self._connect()
+        return self.description
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        self._connect()
+        try:
+            return self._exchange(method, arguments, LOAD_SECONDS)
+        except _Died as death:
+            raise UsageError(f"the worker for {self.target.name} {death.result.message}") from None
+
+    def execute(self, request: Request, timeout: float) -> Result:
+        self._connect()
+        try:
+            result: Result = self._exchange("execute", (request,), timeout)
+        except _Died as death:
+            return death.result
+        if result.status == "error" and "CUDA" in result.message:
+            self.restart()  # a CUDA fault spoils every later call in its process
+        return result
+
+    def restart(self) -> None:
+        if self.connection:
+            self._end_child()
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.server.pid, signal.SIGKILL)
+        self.server.wait()
+        for resource in (self.connection, self.replies, self.control, self.log):
+            if resource:
+                resource.close()
+
+    def _connect(self) -> None:
+        if self.connection:
+            return
+        ours, theirs = socket.socketpair()
+        self.connection = Connection(ours.detach())
+        paths = [os.getcwd(), *([] if self.target.python else filter(None, sys.path))]
+        try:
+            with theirs:
+                socket.send_fds(self.control, [b"f"], [theirs.fileno()])
+            self.child = int(self.replies.readline())
+            arguments = (self.target.function, self.target.name, self.device, paths)
+            self.description: Description = self._exchange("load", arguments, LOAD_SECONDS)
+        except _Died as death:
+            raise UsageError(f"loading {self.target.name}, the worker {death.result.message}") from None
+        except (OSError, ValueError):
+            python = self.target.python or sys.executable
+            raise UsageError(f"{python} could not start a worker. {self._last_words()}") from None
+
+    def _exchange(self, method: str, arguments: tuple[Any, ...], timeout: float) -> Any:
+        assert self.connection
+        self.log.truncate(0)
+        self.log.seek(0)
+        try:
+            send(self.connection, (method, arguments, timeout))
+            if not self.connection.poll(timeout):
+                self._end_child()
+                raise _Died(Result("hang", f"did not return within {timeout:g} s"))
+            reply = self.connection.recv()
+        except (EOFError, OSError):
+            status = self._end_child()
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
+            raise _Died(Result("crash", f"{how}. {self._last_words()}".strip(". "), where=how)) from None
+        if isinstance(reply, UsageError):
+            raise reply
+        return reply
+
+    def _end_child(self) -> int:
+        assert self.connection
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.child, signal.SIGKILL)
+        self.connection.close()
+        self.connection = None
+        return int(self.replies.readline() or -signal.SIGKILL)
+
+    def _last_words(self) -> str:
+        """The last line printed before any dump of the stack."""
+        self.log.seek(0)
+        text = self.log.read().decode(errors="replace").partition("Fatal Python error")[0]
+        return text.strip().rpartition("\n")[2][:300]
+
+
+def start(target: Target, device: str | None) -> Runner:
+    return Worker(target, device) if isinstance(target.function, str) else Runner(target, device)

@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Packs what run_gpu.sh needs on a machine that has torch and a GPU but no network.
+#
+#   scripts/prepare_gpu_bundle.sh [PYTHON_VERSION]      that of the GPU machine; 3.12 by default
+#
+# Writes gpu-bundle/harness.tar.xz (with xformers) and gpu-bundle/flash4.tar.xz. Each stays under 64 MiB,
+# and flash4 is optional. For flash-attn 2, put a wheel that was built for that machine into gpu-bundle/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python_version=${1:-3.12}
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+mkdir -p gpu-bundle
+
+fetch() {
+    local name=$1
+    shift
+    pip install --quiet --no-compile --target "$work/$name" --python-version "$python_version" --only-binary=:all: \
+        --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64 "$@"
+}
+
+pack() {
+    tar -C "$work" -cf - "$1" | xz --x86 --lzma2=preset=6,dict=64MiB >"gpu-bundle/$1.tar.xz"
+    du -h "gpu-bundle/$1.tar.xz"
+}
+
+mapfile -t needed < <(python -c '
+import tomli
+for requirement in tomli.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
+    if not requirement.startswith(("torch", "numpy")):
+        print(requirement)')
+fetch harness "${needed[@]}" einops
+fetch harness --no-deps xformers==0.0.35
+pack harness
+
+if [ -z "${SKIP_FLASH4:-}" ]; then
+    fetch flash4 --no-deps --upgrade flash-attn-4==4.0.0b43 quack-kernels==0.6.4 apache-tvm-ffi torch-c-dlpack-ext \
+        nvidia-cutlass-dsl{,-libs-base,-libs-core,-libs-cu13}==4.6.2
+    pack flash4
+fi
