@@ -186,6 +186,7 @@ def backends(check: bool) -> int:
 
 def main() -> None:
     """Status 1 is kept for findings, so no other way to end may use it."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         status = commands.main(standalone_mode=False, prog_name="attncheck")
     except UsageError as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import as_file, files
 from typing import Any
 
-import numpy  # noqa: F401  (threadpool_limits reaches only the libraries that are loaded)
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from attncheck import __version__, adapters
@@ -45,14 +45,27 @@ def target_of(backend: Backend, python: str | None = None) -> Target:
 
 
 @contextlib.contextmanager
-def opened(target: Target, settings: Settings, side: str = "") -> Iterator[Subject]:
-    # The reference's matrices are small, and its threads would fight the backend's.
-    with contextlib.ExitStack() as stack, threadpool_limits(1, "blas"):
+def _numpy_for_judging() -> Iterator[None]:
+    """NaN and overflow are everyday results here, and BLAS threads would only fight the backend's."""
+    with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
+        yield
+
+
+@contextlib.contextmanager
+def loaded(target: Target, settings: Settings, side: str = "") -> Iterator[Subject]:
+    """Leaves this process as it is, so it may stay open while a user's other tests run."""
+    with contextlib.ExitStack() as stack:
         try:
             runner = stack.enter_context(contextlib.closing(start(target, settings.device)))
             subject = Subject(target, runner, settings.timeout)
         except UsageError as error:
             raise UsageError(f"{side}: {error}" if side else str(error)) from None
+        yield subject
+
+
+@contextlib.contextmanager
+def opened(target: Target, settings: Settings, side: str = "") -> Iterator[Subject]:
+    with loaded(target, settings, side) as subject, _numpy_for_judging():
         yield subject
 
 
@@ -77,6 +90,7 @@ def blank_report(settings: Settings) -> Report:
     return Report(attncheck=__version__, seed=settings.seed, profile=settings.profile, model=model)
 
 
+@_numpy_for_judging()
 def examine(
     subject: Subject,
     properties: Sequence[Property],
@@ -166,10 +180,10 @@ def saved_steps(subject: Subject, properties: Sequence[Property], settings: Sett
             remarks.append(f"an earlier finding was passed over: {error}")
             continue
         named = next((each for each in properties if each.name in (finding.property, *finding.also)), None)
-        if named is None or not (path in suite or finding.backend == subject.target.name):
-            continue
-        if reason := subject.refuses(finding.case):
-            remarks.append(f"the saved case {finding.id} was declined: {reason}")
+        reason = subject.refuses(finding.case) if named else f"its property, {finding.property}, is not selected"
+        if reason and path in suite:
+            remarks.append(f"the saved case {finding.id} was not run: {reason}")
+        if reason or not named or not (path in suite or finding.backend == subject.target.name):
             continue
         # Its case first, which can be shrunk and explained anew; then its very calls, whatever the generator does now.
         own = by_name(properties, finding.needs_property or reference.name)

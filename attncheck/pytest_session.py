@@ -47,6 +47,7 @@ class Shard(pytest.Collector):
         super().__init__(**kwargs)
         self.run, self.backend, self.shard = run, backend, shard
         self.report: Report | None = None
+        self.started = False
         self.shown: set[str] = set()
 
     def collect(self) -> list[PropertyItem]:
@@ -64,6 +65,9 @@ class PropertyItem(pytest.Item):
     def runtest(self) -> None:
         shard = self.parent
         if shard.report is None:
+            if shard.started:
+                pytest.skip("the search did not finish")
+            shard.started = True
             shard.report = shard.run.search(shard)
             files = {finding.id: finding.files for finding in shard.report.findings}
             self.payload = {"report": shard.report.model_dump_json(), "files": files}
@@ -106,7 +110,7 @@ class Session:
             if self.worker and (gpus := self.worker.get("attncheck_gpus", {}).get(name, 0)) > 1:
                 index = int(self.worker["workerid"].removeprefix("gw")) % gpus
                 settings = settings.model_copy(update={"device": f"cuda:{index}"})
-            self.subjects[name] = self.stack.enter_context(engine.opened(self.targets[name], settings))
+            self.subjects[name] = self.stack.enter_context(engine.loaded(self.targets[name], settings))
         return self.subjects[name]
 
     @pytest.hookimpl(tryfirst=True)

@@ -12,7 +12,7 @@ from attncheck.harness.call import Call
 from attncheck.harness.faults.grids import grids_of
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.lab import Lab
-from attncheck.harness.faults.recording import Recording, saved_files
+from attncheck.harness.faults.recording import Recording, basis_of, saved_files
 from attncheck.harness.findings import Finding
 from attncheck.harness.generation.workload import Workload
 from attncheck.harness.settings import Settings
@@ -31,7 +31,8 @@ def write_up(
     for step in () if hurry else known.before:
         trial = subject.attempt(step).trial
         earlier += trial.calls if trial else ()
-    recording = Recording((*earlier, *failure.calls), failure.claim, known.tries, len(earlier))
+    basis = basis_of(failure.claim, failure.calls[-1], subject.spec)
+    recording = Recording((*earlier, *failure.calls), failure.claim, known.tries, len(earlier), basis)
 
     calls_on = not hurry and failure.symptom not in ("crash", "hang")
     traced = subject.trace(failure.calls[-1]) if calls_on else failure.result

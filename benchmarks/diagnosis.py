@@ -21,6 +21,7 @@ from attncheck.harness.faults.trigger import family
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
 from attncheck.properties import PROPERTIES
+from attncheck.reports.script import STILL_THERE
 from harnessing import Backends
 
 # Our traits, under the names that the zoo's labels use.
@@ -33,7 +34,7 @@ LABELS = {
 class _UntilExplained(Search):
     """Goes on for `extra` seconds past the first fault, to see whether it is reported twice."""
 
-    extra = 3.0
+    extra = 2.0
 
     @property
     def done(self):
@@ -41,12 +42,17 @@ class _UntilExplained(Search):
         return super().done or bool(faults and self.elapsed > faults[0].seconds_to_find + self.extra)
 
 
-def exit_status(finding, python: str, fixed: bool) -> int:
+def run_script(finding, python: str, fixed: bool) -> subprocess.CompletedProcess:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in finding.files.items():
             Path(folder, name).write_bytes(content)
         environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "ZOO_FIXED": str(int(fixed))}
-        return subprocess.run([python, "repro.py"], cwd=folder, env=environment, capture_output=True).returncode
+        return subprocess.run([python, "repro.py"], cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def shows_the_bug(finding, python: str) -> bool:
+    ran = run_script(finding, python, fixed=False)
+    return ran.returncode != 0 and (STILL_THERE if finding.symptom != "error" else "Error") in ran.stderr
 
 
 @click.command(help=__doc__)
@@ -78,10 +84,10 @@ def main(seed, python, part, names):
                 totals["cause named"] += bool(cause)
                 if python:
                     started = time.monotonic()
-                    finding = writeup.write_up(first, subject, PROPERTIES, settings)
+                    finding = writeup.write_up(first, subject, PROPERTIES, settings, hurry=not first.known.before)
+                    checks["script fails"] = shows_the_bug(finding, python)
                     seconds.append(first.seconds_to_explain + time.monotonic() - started)
-                    checks["script fails"] = finding.reproduced and exit_status(finding, python, False) != 0
-                    checks["script passes on the twin"] = exit_status(finding, python, True) == 0
+                    checks["script passes on the twin"] = run_script(finding, python, fixed=True).returncode == 0
             totals.update(check for check, held in checks.items() if held)
             if missed := [check for check, held in checks.items() if not held]:
                 print(f"{name} {label.cause} {label.needs} {label.keys}: NOT {missed}")

@@ -75,6 +75,7 @@ def test_a_lost_xdist_worker_is_never_a_pass(shell):
         (["--backend", "sdpa", "--attn-profile", "fast"], "'quick', 'default' or 'deep'"),
         (["--backend", "sdpa", "--attn-time", "-1"], "greater than 0"),
         (["--backend", "sdpa", "--attn-device", "gpu"], "no torch device"),
+        (["--backend", "sdpa", "--attn-report", __file__], "must be a folder"),
         (["--backend", "sdpa", "--attn-cases", "nowhere"], "nowhere"),
         (["--backend", "sdpa", "-k", "no_such_property"], "Nothing was checked"),
         (["--backend", "kernels:declines_everything", *BRIEFLY], "every case was declined (not today)"),

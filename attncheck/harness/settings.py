@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +39,15 @@ class Settings(BaseModel):
     @classmethod
     def _any_letter_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("report")
+    @classmethod
+    def _can_be_written(cls, folder: Path | None) -> Path | None:
+        """Said now, not after the search."""
+        nearest = folder and next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise ValueError("must be a folder that can be written to")
+        return folder
 
     @field_validator("shard")
     @classmethod

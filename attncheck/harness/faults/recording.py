@@ -18,7 +18,7 @@ from attncheck.harness.case import MAX_ELEMENTS, Case, Dtype, Layout, Storage
 from attncheck.harness.contract import Spec
 from attncheck.harness.dtypes import Array, carrier
 from attncheck.harness.errors import UsageError
-from attncheck.harness.evidence import Claim
+from attncheck.harness.evidence import Claim, Declined
 from attncheck.harness.files import read_document, validated
 from attncheck.harness.findings import CheckedCase, Finding, Record, Report
 from attncheck.harness.measures import MEASURES
@@ -49,12 +49,15 @@ class Recording:
     claim: Claim | None
     tries: int = 1
     earlier: int = 0  # how many of the calls only set the scene
+    basis: str = ""  # the declarations that a property's own claim was worked out under
 
     def as_property(self, name: str) -> Property:
         """Makes the same calls again, on any backend, and judges them by that backend's declarations."""
 
         def replay(t: Trial) -> None:
             special = self.claim if self.claim and self.claim.says else None
+            if special and self.basis != basis_of(special, self.calls[-1], t.spec):
+                raise Declined("its expected values hold for another alignment or arithmetic than this backend's")
             for call in self.calls[: self.earlier]:
                 t.rehearse(call)
             for _ in range(self.tries):
@@ -65,6 +68,15 @@ class Recording:
                     t.claim(special.says, *what, **special.arguments)
 
         return Recorded(replay, alias=name, case=self.calls[-1].case)
+
+
+def basis_of(claim: Claim | None, call: Call, spec: Spec) -> str:
+    """Agreement with the reference is worked out anew for each backend, but other claims are stored."""
+    if claim is None or not claim.says:
+        return ""
+    names = ["causal"] * any(name in call for name in ("causal", "window", "alibi_slopes"))
+    names += ["float32_scores", "tf32", "half_merges", "approximate"] * (claim.measure != "is_nan")
+    return " ".join(f"{name}={getattr(spec, name)}" for name in names)
 
 
 class _Options(Record):
@@ -89,6 +101,7 @@ class _SavedClaim(Record):
     measure: str
     arguments: list[str]
     says: str
+    basis: str
 
     @field_validator("measure")
     @classmethod
@@ -117,7 +130,7 @@ def saved_files(finding: Finding, recording: Recording) -> dict[str, bytes]:
     if held := recording.claim:
         arrays |= {"expected": held.expected, "allowed": held.allowed}
         arrays |= {f"claim.{name}": array for name, array in held.arguments.items()}
-        fields = {"output": held.output, "measure": held.measure, "says": held.says}
+        fields = {"output": held.output, "measure": held.measure, "says": held.says, "basis": recording.basis}
         claim = _SavedClaim.model_validate(fields | {"arguments": list(held.arguments)})
     archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
@@ -151,7 +164,8 @@ def load(path: Path) -> tuple[Finding, Recording]:
         raise UsageError(f"{path}: {error}") from None
     if not 0 <= saved.finding.earlier_calls < len(calls):
         raise UsageError(f"{path}: finding.earlier_calls must be less than the number of calls")
-    return saved.finding, Recording(calls, claim, saved.finding.tries, saved.finding.earlier_calls)
+    basis = saved.claim.basis if saved.claim else ""
+    return saved.finding, Recording(calls, claim, saved.finding.tries, saved.finding.earlier_calls, basis)
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:

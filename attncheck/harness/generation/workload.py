@@ -116,7 +116,7 @@ def from_config(path: Path) -> Workload:
             found["head_dim"] = int(width or 0) // int(found["q_heads"])
         if config.get("query_pre_attn_scalar"):
             found["scale"] = float(config["query_pre_attn_scalar"]) ** -0.5
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise UsageError(
             f"{path}: the head count, hidden_size and head dims must be numbers above 0: {error}"
         ) from None
