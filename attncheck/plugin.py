@@ -10,7 +10,7 @@ from attncheck.options import BACKEND_HELP, OPTIONS
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("attncheck", "attention kernel checks")
     also = " --backend does the same, unless your conftest defines it."
-    group.addoption("--attn-backend", action="append", metavar="NAME", help=BACKEND_HELP + also)
+    group.addoption("--attn-backend", dest="attn_backend", action="append", metavar="NAME", help=BACKEND_HELP + also)
     for name, (metavar, text) in OPTIONS.items():
         if metavar:
             group.addoption(f"--attn-{name}", metavar=metavar, help=text)

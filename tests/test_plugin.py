@@ -100,6 +100,13 @@ def test_a_project_that_owns_backend_keeps_it_and_never_imports_torch(shell, tmp
     assert shell("pytest", "--attn-backend", "zoo:plain", *BRIEFLY).returncode == 0
 
 
+def test_a_bare_checkout_works_without_the_entry_point(tmp_path):
+    command = [sys.executable, "-m", "pytest", "--backend", "zoo:plain", f"--attn-report={tmp_path}", "--attn-time=0.3"]
+    environment = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, check=True)
+    assert (tmp_path / "report.json").is_file()
+
+
 def test_the_decorator_needs_only_the_standard_library():
     code = "import attncheck; attncheck.backend(layout='bshd')(len)"
     subprocess.run([sys.executable, "-S", "-c", code], cwd=Path(__file__).parents[1], check=True)
