@@ -75,17 +75,17 @@ def _rows(results):
 @main.command()
 @click.argument("results", type=Path)
 @click.option("--plot", type=Path, help="A PNG to write; needs matplotlib.")
-def summary(results, plot):
+@click.option("--every", default=6, help="The sample that every tool has met.")
+def summary(results, plot, every):
     caught, alarms, rows = defaultdict(list), defaultdict(list), _rows(results)
-    met = [{row["kernel"] for row in rows if row["tool"] == tool} for tool in RECIPES]
-    compared = set.intersection(*met) & set(zoo.FAULTS)  # those that every recipe has met
+    groups = {"sample": set(list(zoo.FAULTS)[::every]) - SERVING, "dense": set(zoo.FAULTS) - SERVING}
+    groups["whole zoo"] = set(zoo.FAULTS)
     for row in rows:
-        if row["kernel"] in compared:
-            caught[row["tool"], "compared", row["seed"]].append(row)
         if row["kernel"] not in zoo.FAULTS:
             alarms[row["tool"]].append(row)
-        elif row["tool"] == "attncheck":
-            caught[row["tool"], "whole zoo", row["seed"]].append(row)
+        for group in (group for group, names in groups.items() if row["kernel"] in names):
+            caught[row["tool"], group, row["seed"]].append(row)
+    caught = {key: rows for key, rows in caught.items() if len(rows) == len(groups[key[1]])}  # only complete ones
     times = {key: sorted(row["seconds"] for row in rows if row["seconds"] is not None) for key, rows in caught.items()}
     for key, rows in sorted(caught.items()):
         missed = [row["kernel"] for row in rows if row["seconds"] is None]
@@ -97,8 +97,8 @@ def summary(results, plot):
         print(f"{tool}: blamed {len(blamed)} of {len(rows)} correct kernels, on {rejected} of {cases} cases")
     if plot:
         seed = min(seed for tool, _, seed in caught if tool != "attncheck")
-        curves = {tool: each for (tool, kind, s), each in sorted(times.items()) if (kind, s) == ("compared", seed)}
-        _plot(curves, len(compared), plot)
+        curves = {tool: each for (tool, kind, s), each in sorted(times.items()) if (kind, s) == ("sample", seed)}
+        _plot(curves, len(groups["sample"]), plot)
 
 
 def _plot(times, total, path):

@@ -36,7 +36,7 @@ for part in 1 2; do
         --faults-only --every "${ZOO_EVERY:-1}" --part "$part/2" &
 done
 wait
-job zoo-score none benchmarks/score.py summary "$work/reports/zoo.jsonl"
+job zoo-score none benchmarks/score.py summary "$work/reports/zoo.jsonl" --every "${ZOO_EVERY:-1}"
 
 tail -n +1 "$work"/reports/*.txt >"$out/log.txt"
 tar -C "$work" -czf "$out/reports.tar.gz" reports

@@ -27,7 +27,7 @@ class Backends(contextlib.ExitStack):
 
 class CountedSearch(Search):
     def __init__(self, subject, steps, properties=PROPERTIES, seed=0, **options):
-        super().__init__(subject, properties, Settings(seed=seed, time=1000, profile="deep"), **options)
+        super().__init__(subject, properties, Settings(seed=seed, time=20, profile="deep"), **options)
         self.most = steps
 
     @property

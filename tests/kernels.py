@@ -39,6 +39,12 @@ def two_faults(q, k, v, *, causal=False, softcap=None):
     return out * 1.25 if q.dtype == torch.float16 and k.shape[2] > 128 else out
 
 
+def insists_on_softcap(q, k, v, *, softcap=None):
+    if softcap is None:
+        raise NotImplementedError("needs a soft cap")
+    return plain(q, k, v)
+
+
 def declines_everything(q, k, v):
     raise NotImplementedError("not today")
 

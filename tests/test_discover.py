@@ -6,7 +6,9 @@ from attncheck.harness.contract import Spec
 from attncheck.harness.discovery import Discovery, decorator_text
 
 
-@pytest.mark.parametrize("index", range(len(kernels.COMBINATIONS)))
+@pytest.mark.parametrize(
+    "index", [pytest.param(i, marks=[pytest.mark.thorough] * (i % 9 != 1)) for i in range(len(kernels.COMBINATIONS))]
+)
 def test_every_combination_of_conventions_is_discovered(backends, index):
     discovery = Discovery(backends(f"kernels:combination_{index}"))
     assert discovery.run()

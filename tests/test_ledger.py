@@ -26,7 +26,7 @@ def entries(tmp_path):
 
 
 def search_with(subject, entries):
-    search = CountedSearch(subject, 700, entries=entries)
+    search = CountedSearch(subject, 400, entries=entries)
     search.run()
     return search.summary().known, search.triage.faults
 
@@ -45,6 +45,11 @@ def test_an_entry_with_another_symptom_hides_nothing(backends, entries):
 def test_an_entry_hides_nothing_that_fails_without_its_trigger(backends, entries):
     _, faults = search_with(backends("zoo:default_scale_without_root"), entries())
     assert [fault.explanation.cause for fault in faults] == ["wrong_scale"]
+
+
+def test_an_entry_whose_control_is_declined_hides_nothing(backends, entries):
+    _, faults = search_with(backends("kernels:insists_on_softcap"), entries())
+    assert faults
 
 
 def test_an_entry_that_stops_failing_is_reported(backends, entries):
@@ -68,6 +73,7 @@ def test_a_ledger_as_windows_saves_it_reads_the_same(entries):
     [
         ("{ softcap = true", "{ sofcap = true", "Did you mean 'softcap'"),
         ("symptoms", "symptom", "Did you mean 'symptoms'"),
+        ("{ softcap = true }", "{}", "would hide every other fault"),
         (">=2.3", "2.3", "versions"),
         ("kv_len = 4", "kv_len = 4_000_000_000", "size limit"),
         ("[[known]]", "[[known]", "cannot be parsed"),

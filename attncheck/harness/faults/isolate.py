@@ -45,6 +45,8 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
     candidates |= {
         name: True for name in ("extreme_scores", "lengths_differ", "empty_sequence") if holds(name, True, case)
     }
+    if case.scale is None and "scale" in lab.spec.keywords - lab.spec.always:
+        candidates["scale"] = False
     if not can_square(case):
         candidates.pop("lengths_differ", None)
     for name, least in THRESHOLD_FROM.items():
@@ -57,7 +59,8 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
         if holds(name, condition, fit(other, lab.spec)) or (case.sequences and "_len" in name):
             continue  # the backend's limits allow nothing else
         if not lab.fails_near(known, other) and not lab.out_of_time:
-            trigger[name] = _failing_values(lab, known, name, list(OPTIONS[name])) if name in NARROWED else condition
+            narrowed = name in NARROWED and condition is True
+            trigger[name] = _failing_values(lab, known, name, list(OPTIONS[name])) if narrowed else condition
     for name, options in (("dtype", lab.spec.dtypes), ("variant", lab.spec.variants)):
         failing = [option for option in options if not _cleared(lab, known, case.edit(**{name: option}))]
         if len(failing) < len(options) and not lab.out_of_time:
@@ -109,6 +112,8 @@ def _phrase(name: str, condition: Condition) -> str:
     if isinstance(condition, list):
         values = " or ".join(map(str, condition[:3])) + (f" ({len(condition) - 3} more)" if condition[3:] else "")
         return f"in {values}" if name == "dtype" else f"with {name} {values}"
+    if condition is False:
+        return f"with the default {name}"
     if name.endswith("_layout"):
         return f"when {name.removesuffix('_layout')} is not plainly contiguous"
     if name.endswith("_shape"):

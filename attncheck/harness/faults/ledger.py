@@ -60,6 +60,8 @@ class Entry(BaseModel):
         for name in self.when:
             if name not in TRAITS:
                 raise ValueError(f"`when` has no trait {name!r}. {suggest(name, TRAITS)}")
+        if not self.when and self.property == reference.name:
+            raise ValueError("`when` needs a condition, or the entry would hide every other fault too")
         if not set(self.remove) <= set(self.when):
             raise ValueError("`remove` may name only conditions of `when`")
         return self
@@ -137,7 +139,7 @@ def entry_for(finding: Finding, routes: Iterable[Trigger]) -> str:
     if finding.case.window:
         witness["window"] = ["none" if side is None else side for side in finding.case.window]
     texts: dict[str, None] = {}
-    for route in routes:
+    for route in (route for route in routes if route or finding.needs_property):
         # How a row came to be empty does not matter.
         when = {"empty_rows": True} if "empty_rows" in route else route
         when = when | {

@@ -41,8 +41,6 @@ class Triage:
                 removed.add(entry.id)
                 if entry.avoid:
                     self.subject.restart()
-                if control is None and entry.when:
-                    break
             elif seen := self._by_trigger(failure):
                 verdict, trigger = seen
                 # Without any one condition the known fault cannot fire, so what still fails is another.
@@ -56,6 +54,8 @@ class Triage:
             if control and outcome and outcome.failure:
                 step, failure = control, outcome.failure
                 continue
+            if isinstance(verdict, Entry) and not (outcome and outcome.trial) and not self.hits[verdict.id]:
+                break  # a control that cannot run proves nothing, unless an earlier one has
             passed = control and outcome and outcome.status == "passed"
             self.last_control_passed = control.property if control and passed else None
             self.hits.update(removed)

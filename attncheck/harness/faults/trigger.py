@@ -80,6 +80,8 @@ def removed(name: str, condition: Condition, case: Case, spec: Spec) -> Case:
     """The case, changed as little as will make one condition false."""
     if name in DERIVED:
         return DERIVED[name][1](case)
+    if (name, condition) == ("scale", False):
+        return case.edit(scale=case.head_dim**-0.5)
     if name in ("dtype", "variant"):
         options = spec.dtypes if name == "dtype" else spec.variants
         others = [case.edit(**{name: option}) for option in options]
