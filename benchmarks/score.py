@@ -3,6 +3,7 @@
 `measure` appends one JSON line for each result, so that it can be run in parts. `summary` reads them.
 """
 
+import copy
 import json
 import random
 import time
@@ -32,14 +33,15 @@ def attncheck_catches(backends, name, seed):
 
 
 def recipe_catches(recipe, name, seed):
-    kernel, rng, started = getattr(zoo, name), random.Random(seed), time.monotonic()
-    cases = rejected = 0
-    while time.monotonic() - started < (SECONDS if name in zoo.FAULTS else SECONDS / 4) and not (
-        rejected and name in zoo.FAULTS
-    ):
-        cases += 1
-        rejected += RECIPES[recipe](kernel, rng)
-    return {"seconds": time.monotonic() - started if rejected else None, "cases": cases, "rejected": rejected}
+    """Rejecting a faulty kernel counts only if its fixed twin passes the same case. That check is not timed."""
+    kernel, rng, faulty = getattr(zoo, name), random.Random(seed), name in zoo.FAULTS
+    cases = rejected = seconds = 0
+    while seconds < (SECONDS if faulty else SECONDS / 4) and not (rejected and faulty):
+        same_case, started = copy.copy(rng), time.monotonic()
+        rejects = RECIPES[recipe](kernel, rng)
+        cases, seconds = cases + 1, seconds + time.monotonic() - started
+        rejected += rejects and not (faulty and RECIPES[recipe](zoo.plain, same_case))
+    return {"seconds": seconds if rejected else None, "cases": cases, "rejected": rejected}
 
 
 @click.group(help=__doc__)

@@ -51,6 +51,10 @@ def test_two_faults_are_two_findings_and_an_unknown_one_is_given_no_cause(backen
     assert scaled.trigger == {"kv_len": Between(at_least=129), "dtype": ["float16"]}
 
 
+def test_a_fault_at_one_window_size_names_that_size(backends):
+    assert first_fault(backends("zoo:window_left_zero_means_unbounded")).trigger == {"window": [0]}
+
+
 def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
     search = CountedSearch(backends("kernels:segfaults_past_70_keys"), 300)
     search.run()

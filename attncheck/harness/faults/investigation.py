@@ -52,6 +52,8 @@ class Fault:
             when.append(f"only after {len(known.before)} earlier call{'s' * (len(known.before) > 1)}")
         if known.tries > 1:
             when.append("not on every call")
+        if self.faint and self.trigger:
+            when.append("a faint error, which other inputs may show too")
         if not known.confirmed:
             when.append("seen once, and not when repeated")
         sentence = "; ".join(filter(None, [what.rstrip("."), *when])) + "."
@@ -87,10 +89,10 @@ class Fault:
             return theirs <= mine if self.special else mine <= theirs
         if mine <= theirs or theirs <= mine or "empty_rows" in mine & theirs:
             return True
-        if self.explanation or other.explanation:
-            return False
         features = (mine & theirs) - CIRCUMSTANCES - {"grads", "dtype"}
-        return len(features) > 1 or (bool(features) and (mine ^ theirs) <= CIRCUMSTANCES)
+        if features and len(features | (mine & theirs & {"batch", "heads"})) > 1:
+            return True
+        return bool(features) and (mine ^ theirs) <= CIRCUMSTANCES and not (self.explanation or other.explanation)
 
 
 def investigate(

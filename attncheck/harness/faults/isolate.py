@@ -61,6 +61,8 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
         if not lab.fails_near(known, other) and not lab.out_of_time:
             narrowed = name in NARROWED and condition is True
             trigger[name] = _failing_values(lab, known, name, list(OPTIONS[name])) if narrowed else condition
+    if "window" in trigger:
+        trigger["window"] = _failing_sides(lab, known)
     for name, options in (("dtype", lab.spec.dtypes), ("variant", lab.spec.variants)):
         failing = [option for option in options if not _cleared(lab, known, case.edit(**{name: option}))]
         if len(failing) < len(options) and not lab.out_of_time:
@@ -76,6 +78,18 @@ def _failing_values(lab: Lab, known: Reproducer, name: str, options: list[Any]) 
     tried = [option for option in options if getattr(fit(base.case.edit(**{name: option}), lab.spec), name) == option]
     failing = [x for x in tried if x == own or lab.fails_near(base, base.case.edit(**{name: x}), seeds=0)]
     return True if lab.out_of_time or len(failing) >= 0.75 * len(tried) else failing or [own]
+
+
+def _failing_sides(lab: Lab, known: Reproducer) -> Condition:
+    """The window's own sides, if with room to spare it fails and its wider neighbours do not."""
+    case = known.case
+    roomy = lab.fails_near(known, case.edit(q_len=case.q_len + 6, kv_len=case.kv_len + 6))
+    if roomy is None or case.window is None or case.kv_lens or case.sequences:
+        return True
+    wider = (tuple(side if side is None else side + more for side in case.window) for more in (1, 3))
+    if any(lab.fails_near(roomy, roomy.case.edit(window=window)) for window in wider) or lab.out_of_time:
+        return True
+    return sorted({side for side in case.window if side is not None})
 
 
 def _cleared(lab: Lab, known: Reproducer, case: Case) -> bool:
@@ -111,7 +125,7 @@ def _phrase(name: str, condition: Condition) -> str:
         return f"with {condition.at_least} or more {plural}" + (" to a KV head" if name == "group" else "")
     if isinstance(condition, list):
         values = " or ".join(map(str, condition[:3])) + (f" ({len(condition) - 3} more)" if condition[3:] else "")
-        return f"in {values}" if name == "dtype" else f"with {name} {values}"
+        return {"dtype": f"in {values}", "window": f"with a window side of {values}"}.get(name, f"with {name} {values}")
     if condition is False:
         return f"with the default {name}"
     if name.endswith("_layout"):
