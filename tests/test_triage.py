@@ -55,6 +55,14 @@ def test_a_fault_at_one_window_size_names_that_size(backends):
     assert first_fault(backends("zoo:window_left_zero_means_unbounded")).trigger == {"window": [0]}
 
 
+def test_a_fault_that_needs_a_late_maximum_shrinks_to_its_tile(backends):
+    assert first_fault(backends("zoo:output_not_rescaled_for_new_maximum")).known.case.kv_len == 129
+
+
+def test_a_fault_seen_under_one_mask_pattern_is_not_called_a_dropped_key(backends):
+    assert first_fault(backends("zoo:loop_stops_at_masked_tile")).explanation is None
+
+
 def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
     search = CountedSearch(backends("kernels:segfaults_past_70_keys"), 300)
     search.run()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 Storage = Literal["int8", "float8_e4m3fn"]
-Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "falling", "spike", "needle"]
+Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "falling", "spike", "needle", "last_wins"]
 Values = Literal["normal", "one_hot", "index", "ones", "shifted", "tiny", "huge"]
 Upstream = Literal["normal", "ones", "one_column", "one_row"]
 Pattern = Literal[

@@ -48,6 +48,9 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
         fitting = {sentence: rival for sentence, rival in fitting.items() if rival.cause == "empty_rows_nan"}
     elif not any(map(_telling, failing)):
         return None
+    if all({failure.case.mask, failure.case.bias_holes} - {None, "all", "random"} for failure in failing):
+        # One pattern leaves the same few keys visible each time, so which are dropped says nothing.
+        fitting = {sentence: rival for sentence, rival in fitting.items() if not rival.last_resort}
     agreed = [fits(call, result, lab.spec, fitting) for call, result in passing]
     scores = {
         sentence: (sum(sentence in each for each in agreed), not rival.last_resort)

@@ -6,7 +6,7 @@ from typing import Any
 
 from attncheck.harness.case import PLAIN, Case
 from attncheck.harness.faults.lab import Lab, Reproducer
-from attncheck.harness.faults.trigger import SIZES
+from attncheck.harness.faults.trigger import MILD_LOGITS, SIZES
 from attncheck.harness.generation.space import LONG, TILE_EDGES
 from attncheck.harness.subject import Step
 
@@ -108,6 +108,8 @@ class Shrinker:
             case, cut = self.case, self.case.kv_len - value
             alone = case.edit(kv_len=value)
             cases = [alone, alone.edit(q_len=max(1, case.q_len - cut))]
+            if value > 5 and case.logits in MILD_LOGITS:  # a lone key in a new tile seldom matters by luck
+                cases.append(alone.edit(logits="last_wins"))
             if case.kv_lens:
                 cases.append(alone.edit(kv_lens=tuple(min(n, value - 1) for n in case.kv_lens)))
             if case.window and value <= 5:

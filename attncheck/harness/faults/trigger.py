@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from attncheck.harness.case import LAYOUT_FIELDS, PLAIN, Case
 from attncheck.harness.contract import Spec
 
-MILD_LOGITS = ("normal", "zero", "integers", "needle")
+MILD_LOGITS = ("normal", "zero", "integers", "needle", "last_wins")
 
 
 class Between(BaseModel):

@@ -47,7 +47,7 @@ OPTIONS: dict[str, Weights] = {
     "nan_slots": {True: 1},
     "grads": GRADS,
     "mode": _evenly(["no_grad", "inference_mode"]),
-    "logits": _evenly(get_args(Logits)[1:], zero=2, needle=2),
+    "logits": _evenly(get_args(Logits)[1:-1], zero=2, needle=2),  # the last is a needle's simplest form
     "offset": {100.0: 2, -100.0: 4, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
     "values": _evenly(get_args(Values)[1:], one_hot=3),
     "upstream": _evenly(get_args(Upstream)[1:]),

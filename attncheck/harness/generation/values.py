@@ -63,6 +63,8 @@ def _profile(case: Case, rng: Generator) -> Array | None:
     if case.logits in ("rising", "falling"):
         ramp = np.arange(n) / n * (4, 24, 200)[rng.integers(3)]
         return ramp if case.logits == "rising" else ramp[::-1]
+    if case.logits == "last_wins":
+        return (np.arange(n) == n - 1) * math.log(n)
     if case.logits in ("spike", "needle"):
         profile = np.zeros((case.batch, case.kv_heads, n))
         for head in profile.reshape(-1, n)[:8]:
