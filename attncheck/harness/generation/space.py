@@ -128,7 +128,10 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
     if on("kv_starts"):
         late["kv_starts"] = tuple(_up_to(choose, f"start{b}", n) for b, n in enumerate(late["kv_lens"]))
     if on("page_size"):
-        late["page_size"] = choose.pick("page_size", _evenly(spec.page_sizes))
+        size = choose.pick("page_size", {size: 1 + 2 * (size < case.kv_len) for size in spec.page_sizes})
+        late["page_size"] = size
+        if (past := choose.pick("past_page_edge", {None: 4, 0: 3, 1: 2, -1: 1})) is not None:
+            late["kv_lens"] = tuple(max(1, n // size) * size + past for n in late["kv_lens"])
     if on("storage"):
         late["storage"] = choose.pick("storage", _evenly(spec.storages))
     if family == "packed":
