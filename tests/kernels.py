@@ -34,6 +34,11 @@ def hangs_with_a_window(q, k, v, *, window=None):
     return plain(q, k, v)
 
 
+def slow_on_large_batches(q, k, v):
+    time.sleep(1000 * (len(q) > 1000))
+    return plain(q, k, v)
+
+
 def two_faults(q, k, v, *, causal=False, softcap=None):
     out = plain(q, k, v, causal=causal)
     return out * 1.25 if q.dtype == torch.float16 and k.shape[2] > 128 else out

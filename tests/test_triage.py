@@ -2,7 +2,10 @@ import pytest
 
 import zoo
 from attncheck import engine
+from attncheck.harness.case import Case
 from attncheck.harness.faults.trigger import Between
+from attncheck.harness.subject import Step
+from attncheck.harness.trial import reference
 from harnessing import CountedSearch, faults_in
 
 
@@ -84,6 +87,11 @@ def test_a_hang_is_a_finding_and_is_not_met_again(backends):
     (fault,) = search.triage.faults
     assert (fault.failure.symptom, fault.known.case.kv_len, fault.trigger) == ("hang", 1, {"window": True})
     assert sum(tally.failed for tally in search.tallies.values()) == 1
+
+
+def test_slowness_on_a_case_far_larger_than_any_before_is_no_hang(backends):
+    subject = backends("kernels:slow_on_large_batches", timeout=2)
+    assert [subject.attempt(Step(reference, Case(batch=n))).status for n in (2, 65_537)] == ["passed", "declined"]
 
 
 def test_a_fault_that_fires_one_call_in_three_shrinks(backends):

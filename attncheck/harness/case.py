@@ -149,7 +149,8 @@ class Case:
         return {name: value for name, value in vars(self).items() if name in sizes or self.has(name)}
 
     def __str__(self) -> str:
-        return " ".join(f"{name}={value}".replace(" ", "") for name, value in self.brief().items())
+        parts = (f"{name}={value}".replace(" ", "") for name, value in self.brief().items())
+        return " ".join(part if len(part) <= 200 else f"{part[:200]}...)" for part in parts)
 
 
 PLAIN: dict[str, Any] = asdict(Case())

@@ -105,6 +105,8 @@ class Subject:
             # `.numpy()` and the like raise on such inputs; a backend without a backward pass may do that.
             forward_only = self.runner.execute(request._replace(grads=()), timeout)
             result = forward_only if forward_only.status == "ok" else result
+        if result.status == "hang" and self.pace.may_only_be_slow(call.case):
+            return Result("declined", "it ran past the timeout, on a case far larger than any that it has finished")
         if result.status == "hang":
             result.message = f"did not return within {self.timeout:g} s"
         if result.status not in ("ok", "form"):

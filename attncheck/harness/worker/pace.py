@@ -10,8 +10,12 @@ Size = tuple[int, ...]
 
 def _size(case: Case) -> Size:
     """Each factor that time may grow with, as a power of two."""
-    factors = (case.batch * case.q_heads * len(case.sequences or "1"), case.q_len // 4, case.kv_len // 4)
+    factors = (case.batch * len(case.sequences or "1"), case.q_heads, case.q_len // 4, case.kv_len // 4)
     return tuple(max(1, factor).bit_length() for factor in factors)
+
+
+def _growth(seen: Size, size: Size) -> int:
+    return 1 << sum(a - b for a, b in zip(size, seen, strict=True) if a > b)
 
 
 def _path(case: Case) -> Hashable:
@@ -33,9 +37,14 @@ class Pace:
         """Each is an upper one for a call, if time grows at most in proportion to each factor."""
         size, own = _size(case), self.fastest.get(_path(case))
         # A first call may be slow for once, and must not close its path for good.
-        untried = {(2, 2, 4): self.quickest} if self.fastest else {}
+        untried = {(2, 2, 2, 4): self.quickest} if self.fastest else {}
         for seen, seconds in (untried | own if own and len(own) < 3 else own or untried).items():
-            yield seconds * 2 ** sum(a - b for a, b in zip(size, seen, strict=True) if a > b)
+            yield seconds * _growth(seen, size)
+
+    def may_only_be_slow(self, case: Case) -> bool:
+        """A large case, far past any that has finished, cannot be told from a hang: time may grow faster than size."""
+        size, finished = _size(case), self.fastest.get(_path(case), {})
+        return max(case.scores, case.elements) >= 2**15 and all(_growth(seen, size) > 16 for seen in finished)
 
     def estimate(self, case: Case) -> float:
         return min(self._estimates(case), default=0.0)
