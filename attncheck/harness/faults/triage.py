@@ -88,7 +88,8 @@ class Triage:
 
     def _by_trigger(self, failure: Failure) -> tuple[Fault, Trigger] | None:
         for fault in self.faults:
-            if fault.special and not (failure.claim and failure.claim.says):
+            under_investigation = not fault.routes
+            if under_investigation or (fault.special and not (failure.claim and failure.claim.says)):
                 continue
             if fault.failure.kind == failure.kind and _could_spoil(fault.failure.output, failure.output):
                 for trigger in fault.routes:
