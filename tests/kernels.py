@@ -97,6 +97,12 @@ def versioned(q, k, v, *, causal=False, softcap=None):
     return out * 1.5 if k.shape[2] > limit else out
 
 
+def reads_stray_memory(q, k, v, *, causal=False):
+    """With causal it reads one element past v. Unguarded, that holds 0 in release 1 and 1 in release 2."""
+    guarded = v.untyped_storage().nbytes() > v.numel() * v.element_size()
+    return plain(q, k, v, causal=causal) + ((math.nan if guarded else int(os.environ["RELEASE"]) - 1) if causal else 0)
+
+
 def chosen(q, k, v):
     return getattr(zoo, os.environ["KERNEL"])(q, k, v)
 

@@ -173,9 +173,15 @@ def test_the_html_report_in_a_browser(shell, tmp_path):
 
 
 def test_ctrl_c_keeps_what_was_found(tmp_path):
-    command = [sys.executable, "-m", "attncheck", "run", "kernels:top_left", "--time", "600"]
+    command = [sys.executable, "-m", "attncheck", "run", "kernels:top_left", "--time", "120"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as process:
+    # A background job inherits an ignored SIGINT.
+    options = {
+        "stderr": subprocess.PIPE,
+        "text": True,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, **options) as process:
         assert "1 findings" in process.stderr.readline()
         process.send_signal(signal.SIGINT)
         assert process.wait() == 2

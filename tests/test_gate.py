@@ -66,6 +66,11 @@ def test_lost_support_is_a_regression_and_gained_support_is_not(gate, release, t
     assert status == 0 and "support gained" in changes
 
 
+def test_a_stray_read_that_is_lucky_on_the_old_side_is_in_both(gate, release):
+    status, changes = gate(release(1), release(2), backend="kernels:reads_stray_memory")
+    assert (status, set(changes)) == (0, {"in both"})
+
+
 def test_a_worse_note_fails_and_drift_fails_only_past_a_limit(gate, release):
     sides = release("plain", "KERNEL"), release("eager", "KERNEL")
     status, changes = gate(*sides, backend="kernels:chosen")

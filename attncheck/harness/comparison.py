@@ -8,10 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from attncheck.harness.case import LAYOUT_FIELDS
 from attncheck.harness.evidence import Failure
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.lab import Lab
-from attncheck.harness.faults.ledger import Entry
+from attncheck.harness.faults.ledger import Entry, without_trigger
 from attncheck.harness.faults.triage import MOST_FAULTS, Triage
 from attncheck.harness.findings import Drift, Tally
 from attncheck.harness.generation.schedule import Schedule
@@ -54,7 +55,21 @@ def passes_reliably(subject: Subject, fault: Fault, drawn_for: Subject) -> bool 
     if _attempt_within_limits(subject, known.step, drawn_for).status == "declined":
         return None
     lab, tries = Lab(subject, 0, lambda *_: False), 1 if known.before else 8 * known.tries
-    return not any(lab.outcome(replace(known, fresh=True, tries=tries)).failure for _ in range(2))
+    if any(lab.outcome(replace(known, fresh=True, tries=tries)).failure for _ in range(2)):
+        return False
+    return not _reads_outside_too(lab, fault)
+
+
+def _reads_outside_too(lab: Lab, fault: Fault) -> bool:
+    """A stray read may meet harmless memory on one side, every time. With NaN round each tensor it cannot."""
+    case = fault.known.case
+    guarded = lab.moved(fault.known, case.edit(**{name: "guarded" for name in LAYOUT_FIELDS if not case.has(name)}))
+    failure = guarded and lab.outcome(guarded).failure
+    if not (guarded and failure and fault.trigger):
+        return False
+    # It is this fault, and not another stray read, if it goes with this fault's trigger.
+    control = without_trigger(dict(list(fault.trigger.items())[:1]), guarded.step, failure.case, lab.spec)
+    return control is not None and not lab.subject.attempt(control).failure
 
 
 class Comparison(Search):
