@@ -13,7 +13,7 @@ CAUGHT_BY = {
     "reference": "scale_ignored",
     "row_sums": "epsilon_in_denominator",
     "weights": "partial_key_tile_dropped",
-    "value_range": "one_padding_key_in_denominator",
+    "value_range": "causal_sees_next_key",
     "linearity": "nan_after_16_hidden_keys",
     "future_perturbation": "causal_sees_next_key",
     "padding_isolation": "kv_lens_inclusive",

@@ -47,6 +47,7 @@ class Shrinker:
             for name in ("batch", "kv_heads", "group", "head_dim", "v_dim"):
                 self._lower_field(name)
             self._shrink_lengths()
+            self._prefer_more_keys()
             if self.case.without(*RECIPES) == start:
                 break
         self._simplify_before()
@@ -122,6 +123,14 @@ class Shrinker:
         self._try(self.case.edit(q_len=1), seeds=0)
         self._lower(self.case.kv_len, keys)
         self._lower_field("q_len")
+
+    def _prefer_more_keys(self) -> None:
+        """With one key, a wrong score shows only in the LSE, and a wrong position only in an empty row."""
+        case = self.case
+        if case.kv_len == 1 and case.empty_rows and case.q_len == 2:
+            self.best = self.lab.fails_near(self.best, case.edit(empty_rows=False, q_len=1, kv_len=2)) or self.best
+        elif case.kv_len == 1 and case.return_lse:
+            self.best = self.lab.fails_near(self.best, case.edit(return_lse=False, kv_len=2)) or self.best
 
     def _shrink_lists(self) -> None:
         for name in ("steps", "sequences"):
