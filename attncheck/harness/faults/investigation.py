@@ -85,12 +85,12 @@ class Fault:
 
     def _is_triggered_like(self, other: Fault) -> bool:
         mine, theirs = (family(fault.trigger or {}) for fault in (self, other))
+        if any(name.endswith("_layout") and name in (other.trigger or ()) for name in self.trigger or ()):
+            return True  # laying that one tensor out plainly cures both
         if self.special != other.special:
             return theirs <= mine if self.special else mine <= theirs
         if mine <= theirs or theirs <= mine or "empty_rows" in mine & theirs:
             return True
-        if any(name.endswith("_layout") and name in (other.trigger or ()) for name in self.trigger or ()):
-            return True  # laying that one tensor out plainly cures both
         features = (mine & theirs) - CIRCUMSTANCES - {"grads", "dtype"}
         if features and len(features | (mine & theirs & {"batch", "heads"})) > 1:
             return True
