@@ -83,7 +83,7 @@ def profiles() -> None:
 def other_doors() -> None:
     show("attncheck run, quick", "-m", "attncheck", "run", "zoo:exp2", "--profile", "quick")
     show("attncheck.check, quick", "-c", "import attncheck; attncheck.check('zoo:exp2', profile='quick')")
-    show("discover", "-m", "attncheck", "discover", "kernels:combination_127")
+    show("discover", "-m", "attncheck", "discover", "samples:combination_127")
 
 
 def memory() -> None:

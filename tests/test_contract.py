@@ -47,7 +47,7 @@ def test_declared_float32_scores_make_overflow_a_finding():
 
 def test_check_fails_when_nothing_was_checked():
     with pytest.raises(AssertionError, match="Nothing was checked"):
-        check("kernels:declines_everything")
+        check("samples:declines_everything")
 
 
 def test_check_writes_nothing_unless_asked(tmp_path, monkeypatch):

@@ -1,18 +1,18 @@
 import pytest
 
-import kernels
+import samples
 import zoo
 from attncheck.harness.contract import Spec
 from attncheck.harness.discovery import Discovery, decorator_text
 
 
 @pytest.mark.parametrize(
-    "index", [pytest.param(i, marks=[pytest.mark.thorough] * (i % 9 != 1)) for i in range(len(kernels.COMBINATIONS))]
+    "index", [pytest.param(i, marks=[pytest.mark.thorough] * (i % 9 != 1)) for i in range(len(samples.COMBINATIONS))]
 )
 def test_every_combination_of_conventions_is_discovered(backends, index):
-    discovery = Discovery(backends(f"kernels:combination_{index}"))
+    discovery = Discovery(backends(f"samples:combination_{index}"))
     assert discovery.run()
-    assert decorator_text(discovery.spec) == decorator_text(Spec(**kernels.COMBINATIONS[index]))
+    assert decorator_text(discovery.spec) == decorator_text(Spec(**samples.COMBINATIONS[index]))
     assert discovery.unknown == []
 
 
@@ -38,7 +38,7 @@ def test_a_fault_that_resembles_a_convention_is_not_taken_for_one(backends, name
 
 
 def test_limits_are_discovered_from_what_is_refused(shell):
-    ran = shell("attncheck", "discover", "kernels:takes_one_case_in_a_thousand")
+    ran = shell("attncheck", "discover", "samples:takes_one_case_in_a_thousand")
     assert ran.returncode == 0
     for declaration in (
         'dtypes=["float16"]',
@@ -58,6 +58,6 @@ def test_discover_says_what_no_convention_explains(shell):
 
 def test_a_run_prints_the_decorator_only_if_it_explains_every_finding(shell):
     assert (
-        '@attncheck.backend(causal="top_left")' in shell("attncheck", "run", "kernels:top_left", "--time", "1").stdout
+        '@attncheck.backend(causal="top_left")' in shell("attncheck", "run", "samples:top_left", "--time", "1").stdout
     )
-    assert "@attncheck.backend(" not in shell("attncheck", "run", "kernels:two_faults", "--time", "1").stdout
+    assert "@attncheck.backend(" not in shell("attncheck", "run", "samples:two_faults", "--time", "1").stdout

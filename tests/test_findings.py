@@ -65,7 +65,7 @@ def test_the_script_and_the_replay_fail_until_the_bug_is_fixed(written, shell, n
 
 
 def test_a_crash_has_a_script_too(written, shell):
-    finding, folder = written("kernels:segfaults_past_70_keys")
+    finding, folder = written("samples:segfaults_past_70_keys")
     assert finding.reproduced
     assert shell(folder / "repro.py", ZOO_FIXED="1").returncode == 0
 
@@ -80,15 +80,15 @@ def test_a_built_in_backends_script_is_short_and_makes_the_native_call(written):
 def test_a_finding_saved_in_format_1_still_opens_and_fails(shell):
     finding, recording = load(SAVED / "finding.json")
     assert finding.cause == "top_left_causal" and recording.calls[0].options == {"causal": True}
-    assert shell("attncheck", "replay", SAVED, "--backend", "kernels:top_left").returncode == 1
+    assert shell("attncheck", "replay", SAVED, "--backend", "samples:top_left").returncode == 1
     assert shell("attncheck", "replay", SAVED, "--backend", "sdpa").returncode == 0
-    assert shell("attncheck", "replay", SAVED, "--backend", "kernels:through_numpy").returncode == 5
+    assert shell("attncheck", "replay", SAVED, "--backend", "samples:through_numpy").returncode == 5
 
 
 def test_a_saved_file_does_not_choose_what_is_imported(shell):
     assert shell("attncheck", "replay", SAVED).returncode == 1
     ran = shell("attncheck", "replay", SAVED, PYTHONPATH="")
-    assert ran.returncode == 4 and "--backend kernels:top_left" in ran.stdout
+    assert ran.returncode == 4 and "--backend samples:top_left" in ran.stdout
 
 
 def test_saved_cases_and_earlier_findings_run_before_the_search(shell, tmp_path):
@@ -141,7 +141,7 @@ def test_a_backends_text_stays_text_and_names_no_home(written, shell, tmp_path, 
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "step.md"))
     (tmp_path / "report").mkdir()
     (tmp_path / "report" / "mine.txt").write_text("kept")
-    finding, folder = written("kernels:hostile_message")
+    finding, folder = written("samples:hostile_message")
     assert finding.reproduced and (tmp_path / "report" / "mine.txt").read_text() == "kept"
     assert "ValueError" in shell(folder / "repro.py").stdout
     for text in ((folder / "issue.md").read_text(), (tmp_path / "step.md").read_text()):
@@ -156,7 +156,7 @@ def test_the_html_report_in_a_browser(shell, tmp_path):
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import sync_playwright
 
-    shell("attncheck", "run", "kernels:top_left", "kernels:hostile_message", "--time", "0.5")
+    shell("attncheck", "run", "samples:top_left", "samples:hostile_message", "--time", "0.5")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         requests = []
@@ -173,7 +173,7 @@ def test_the_html_report_in_a_browser(shell, tmp_path):
 
 
 def test_ctrl_c_keeps_what_was_found(tmp_path):
-    command = [sys.executable, "-m", "attncheck", "run", "kernels:top_left", "--time", "120"]
+    command = [sys.executable, "-m", "attncheck", "run", "samples:top_left", "--time", "120"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     # A background job inherits an ignored SIGINT.
     options = {
@@ -190,12 +190,12 @@ def test_ctrl_c_keeps_what_was_found(tmp_path):
 
 
 def test_shards_merge_and_a_missing_one_is_never_a_pass(shell, tmp_path):
-    for backend in ("zoo:plain", "kernels:top_left"):
+    for backend in ("zoo:plain", "samples:top_left"):
         for shard in "12":
             shell("attncheck", "run", backend, "--time", "0.3", "--shard", f"{shard}/2", "--report", backend[0] + shard)
     assert shell("attncheck", "merge", "z1", "z2").returncode == 0
     alone = shell("attncheck", "merge", "z1")
     assert alone.returncode == 3 and "shard 2/2" in alone.stdout
-    assert shell("attncheck", "merge", "z1", "z2", "k1", "k2", "--report", "all").returncode == 1
+    assert shell("attncheck", "merge", "z1", "z2", "s1", "s2", "--report", "all").returncode == 1
     (finding,) = json.loads((tmp_path / "all/report.json").read_text())["findings"]
     assert (tmp_path / "all" / finding["repro"]).is_file()

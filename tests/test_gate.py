@@ -10,7 +10,7 @@ from attncheck.harness.worker.environments import interpreter_for
 
 @pytest.fixture
 def release(tmp_path):
-    """An interpreter under which `kernels:versioned` is a given release."""
+    """An interpreter under which `samples:versioned` is a given release."""
 
     def interpreter(number, variable="RELEASE"):
         path = tmp_path / f"python-{number}"
@@ -23,7 +23,7 @@ def release(tmp_path):
 
 @pytest.fixture
 def gate(shell, tmp_path):
-    def run(old, new, *options, backend="kernels:versioned"):
+    def run(old, new, *options, backend="samples:versioned"):
         ran = shell("attncheck", "gate", "--backend", backend, "--old", old, "--new", new, "--time", "3", *options)
         changes = json.loads((tmp_path / "attncheck-report/report.json").read_text())["gate"]["changes"]
         return ran.returncode, {change["kind"]: change for change in changes}
@@ -39,7 +39,7 @@ def test_a_new_fault_fails_the_gate_until_it_is_accepted(gate, release, shell, t
     assert [shell(folder / "repro.py", RELEASE=number).returncode for number in "12"] == [0, 1]
     assert (
         "First failing: " + str(release(2))
-        in shell("attncheck", "bisect", folder, *map(release, (1, 2, 3, 4)), "--backend", "kernels:versioned").stdout
+        in shell("attncheck", "bisect", folder, *map(release, (1, 2, 3, 4)), "--backend", "samples:versioned").stdout
     )
 
     (tmp_path / "ledger.toml").write_text(changes["new fault"]["entry"])
@@ -67,15 +67,15 @@ def test_lost_support_is_a_regression_and_gained_support_is_not(gate, release, t
 
 
 def test_a_stray_read_that_is_lucky_on_the_old_side_is_in_both(gate, release):
-    status, changes = gate(release(1), release(2), backend="kernels:reads_stray_memory")
+    status, changes = gate(release(1), release(2), backend="samples:reads_stray_memory")
     assert (status, set(changes)) == (0, {"in both"})
 
 
 def test_a_worse_note_fails_and_drift_fails_only_past_a_limit(gate, release):
     sides = release("plain", "KERNEL"), release("eager", "KERNEL")
-    status, changes = gate(*sides, backend="kernels:chosen")
+    status, changes = gate(*sides, backend="samples:chosen")
     assert status == 1 and "drift" not in changes and "score_overflow" in changes["note worse"]["summary"]
-    assert gate(*sides, "--max-drift", "0", backend="kernels:chosen")[1]["drift"]["fails"]
+    assert gate(*sides, "--max-drift", "0", backend="samples:chosen")[1]["drift"]["fails"]
 
 
 def test_the_gate_can_fail_only_on_what_the_model_meets(gate, release, tmp_path):

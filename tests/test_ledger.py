@@ -32,7 +32,7 @@ def search_with(subject, entries):
 
 
 def test_a_known_finding_is_shown_and_the_search_goes_on_to_the_next(backends, entries):
-    (known,), (fault,) = search_with(backends("kernels:two_faults"), entries())
+    (known,), (fault,) = search_with(backends("samples:two_faults"), entries())
     assert known.hits and not known.stale
     assert fault.known.case.kv_len == 129
 
@@ -48,7 +48,7 @@ def test_an_entry_hides_nothing_that_fails_without_its_trigger(backends, entries
 
 
 def test_an_entry_whose_control_is_declined_hides_nothing(backends, entries):
-    _, faults = search_with(backends("kernels:insists_on_softcap"), entries())
+    _, faults = search_with(backends("samples:insists_on_softcap"), entries())
     assert faults
 
 

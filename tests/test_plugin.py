@@ -23,7 +23,7 @@ def test_a_correct_kernel_passes_and_other_tests_are_left_alone(shell, tmp_path)
 
 
 def test_a_wrong_kernel_fails_and_is_explained(shell, tmp_path):
-    ran = shell("pytest", "--backend=kernels:top_left", "--junitxml", "junit.xml", *BRIEFLY)
+    ran = shell("pytest", "--backend=samples:top_left", "--junitxml", "junit.xml", *BRIEFLY)
     assert ran.returncode == 1
     assert "top-left" in ran.stdout and "Reproduce with" in ran.stdout
     report = report_in(tmp_path)
@@ -37,13 +37,13 @@ def test_a_wrong_kernel_fails_and_is_explained(shell, tmp_path):
 
 
 def test_k_selects_properties_and_x_stops_at_the_first_finding(shell, tmp_path):
-    assert shell("pytest", "--backend", "kernels:top_left", "-k", "key_permutation", *BRIEFLY).returncode == 0
+    assert shell("pytest", "--backend", "samples:top_left", "-k", "key_permutation", *BRIEFLY).returncode == 0
     assert list(report_in(tmp_path)["runs"][0]["properties"]) == ["key_permutation"]
-    assert shell("pytest", "--backend", "kernels:two_faults", "-x", "--attn-time", "600").returncode == 1
+    assert shell("pytest", "--backend", "samples:two_faults", "-x", "--attn-time", "600").returncode == 1
     assert len(report_in(tmp_path)["findings"]) == 1
 
 
-@pytest.mark.parametrize(("backend", "status"), [("zoo:plain", 0), ("kernels:top_left", 1)])
+@pytest.mark.parametrize(("backend", "status"), [("zoo:plain", 0), ("samples:top_left", 1)])
 def test_xdist_workers_search_different_shards_into_one_report(shell, tmp_path, backend, status):
     ran = shell("pytest", "--backend", backend, "-n", "2", *BRIEFLY)
     assert ran.returncode == status, ran.stdout
@@ -54,12 +54,12 @@ def test_xdist_workers_search_different_shards_into_one_report(shell, tmp_path, 
 
 
 def test_xdist_with_x_exits_1(shell):
-    assert shell("pytest", "--backend", "kernels:top_left", "-n", "2", "-x").returncode == 1
+    assert shell("pytest", "--backend", "samples:top_left", "-n", "2", "-x").returncode == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the worker through /proc")
 def test_a_lost_xdist_worker_is_never_a_pass(shell):
-    ran = shell("pytest", "--backend", "kernels:kills_its_pytest_worker", "-n", "2", "--max-worker-restart=0", *BRIEFLY)
+    ran = shell("pytest", "--backend", "samples:kills_its_pytest_worker", "-n", "2", "--max-worker-restart=0", *BRIEFLY)
     assert ran.returncode not in (0, 1), ran.stdout
     assert "Incomplete" in ran.stdout
 
@@ -70,16 +70,16 @@ def test_a_lost_xdist_worker_is_never_a_pass(shell):
         (["--backend", "spda"], "Did you mean 'sdpa'?"),
         (["--backend", "flash", "--attn-device", "cpu"], "flash-interpreted"),
         (["--backend", "nowhere:attention"], "No module named 'nowhere'"),
-        (["--backend", "kernels:missing"], "cannot import kernels:missing"),
-        (["--backend", "kernels:other_names"], "Fill in this wrapper"),
+        (["--backend", "samples:missing"], "cannot import samples:missing"),
+        (["--backend", "samples:other_names"], "Fill in this wrapper"),
         (["--backend", "sdpa", "--attn-profile", "fast"], "'quick', 'default' or 'deep'"),
         (["--backend", "sdpa", "--attn-time", "-1"], "greater than 0"),
         (["--backend", "sdpa", "--attn-device", "gpu"], "no torch device"),
         (["--backend", "sdpa", "--attn-report", __file__], "must be a folder"),
         (["--backend", "sdpa", "--attn-cases", "nowhere"], "nowhere"),
         (["--backend", "sdpa", "-k", "no_such_property"], "Nothing was checked"),
-        (["--backend", "kernels:declines_everything", *BRIEFLY], "every case was declined (not today)"),
-        (["--backend", "kernels:always_raises", *BRIEFLY], "no kernel image"),
+        (["--backend", "samples:declines_everything", *BRIEFLY], "every case was declined (not today)"),
+        (["--backend", "samples:always_raises", *BRIEFLY], "no kernel image"),
     ],
 )
 def test_bad_input_is_named_and_is_no_verdict(shell, arguments, words):

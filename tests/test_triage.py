@@ -42,13 +42,13 @@ def test_a_known_mistake_is_named_once(backends, name):
 
 
 def test_top_left_causal_breaks_many_properties_and_is_one_finding(backends):
-    (fault,) = faults_in(backends("kernels:top_left"), 400)
+    (fault,) = faults_in(backends("samples:top_left"), 400)
     assert {"reference", "causal_alignment", "future_perturbation"} <= fault.breaks
     assert fault.trigger == {"causal": True, "lengths_differ": True}
 
 
 def test_two_faults_are_two_findings_and_an_unknown_one_is_given_no_cause(backends):
-    ignored, scaled = sorted(faults_in(backends("kernels:two_faults"), 800), key=lambda f: f.known.case.kv_len)
+    ignored, scaled = sorted(faults_in(backends("samples:two_faults"), 800), key=lambda f: f.known.case.kv_len)
     assert ignored.explanation.sentence == "`softcap` is ignored"
     assert scaled.explanation is None
     assert scaled.trigger == {"kv_len": Between(at_least=129), "dtype": ["float16"]}
@@ -67,7 +67,7 @@ def test_a_fault_seen_under_one_mask_pattern_is_not_called_a_dropped_key(backend
 
 
 def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
-    search = CountedSearch(backends("kernels:segfaults_past_70_keys"), 300)
+    search = CountedSearch(backends("samples:segfaults_past_70_keys"), 300)
     search.run()
     (fault,) = search.triage.faults
     assert (fault.failure.symptom, fault.known.case.kv_len, fault.known.case.q_len) == ("crash", 71, 1)
@@ -76,13 +76,13 @@ def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
 
 
 def test_an_abort_is_a_finding(backends):
-    fault = first_fault(backends("kernels:aborts_when_causal"))
+    fault = first_fault(backends("samples:aborts_when_causal"))
     assert "SIGABRT" in fault.diagnosis
     assert fault.trigger == {"causal": True}
 
 
 def test_a_hang_is_a_finding_and_is_not_met_again(backends):
-    search = CountedSearch(backends("kernels:hangs_with_a_window", timeout=2), 200)
+    search = CountedSearch(backends("samples:hangs_with_a_window", timeout=2), 200)
     search.run()
     (fault,) = search.triage.faults
     assert (fault.failure.symptom, fault.known.case.kv_len, fault.trigger) == ("hang", 1, {"window": True})
@@ -90,7 +90,7 @@ def test_a_hang_is_a_finding_and_is_not_met_again(backends):
 
 
 def test_slowness_on_a_case_far_larger_than_any_before_is_no_hang(backends):
-    subject = backends("kernels:slow_on_large_batches", timeout=2)
+    subject = backends("samples:slow_on_large_batches", timeout=2)
     assert [subject.attempt(Step(reference, Case(batch=n))).status for n in (2, 65_537)] == ["passed", "declined"]
 
 
@@ -108,5 +108,5 @@ def test_a_fault_that_needs_an_earlier_call_keeps_just_that_call(backends):
 
 def test_an_engines_life_shrinks_to_a_few_steps(backends):
     life = engine.select(["serving_life"])
-    (fault,) = faults_in(backends("kernels:remembers_block_tables"), 200, life, stop_at_first=True)
+    (fault,) = faults_in(backends("samples:remembers_block_tables"), 200, life, stop_at_first=True)
     assert len(fault.known.case.steps) == 2

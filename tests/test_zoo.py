@@ -87,21 +87,21 @@ def test_an_append_to_a_packed_cache_is_no_write_to_q(backends):
 
 
 def test_a_quantised_kernel_is_held_to_its_declared_limit(backends):
-    search = CountedSearch(backends("kernels:int8_inside"), 1500)
+    search = CountedSearch(backends("samples:int8_inside"), 1500)
     assert first_failure(search) is None
     assert search.tallies["reference"].checked > 50
-    assert first_failure(CountedSearch(backends("kernels:int8_inside_causal_ignored"), 1500))
+    assert first_failure(CountedSearch(backends("samples:int8_inside_causal_ignored"), 1500))
     assert first_failure(CountedSearch(backends("zoo:int8_inside"), 1500))
 
 
 def test_the_search_moves_to_the_cases_that_a_backend_takes(backends):
-    search = CountedSearch(backends("kernels:takes_one_case_in_a_thousand"), 5000)
+    search = CountedSearch(backends("samples:takes_one_case_in_a_thousand"), 5000)
     assert first_failure(search) is None
     assert search.summary().checked > 200
 
 
 def test_a_forward_only_kernel_may_raise_on_inputs_that_need_gradients(backends):
-    search = CountedSearch(backends("kernels:through_numpy"), 300)
+    search = CountedSearch(backends("samples:through_numpy"), 300)
     assert first_failure(search) is None
     assert set(search.tallies["gradients"].declined) == {"the output has no grad_fn"}
 

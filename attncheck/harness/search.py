@@ -49,6 +49,7 @@ class Search:
         self.peak, self.steps = 0.0, 0
         self.started = time.monotonic()
         self.warm_up = 0.0
+        self.catching_up = False
 
     @property
     def elapsed(self) -> float:
@@ -83,6 +84,7 @@ class Search:
         while self.schedule.queue and not self.out_of_time and not self.done:
             yield self.schedule.next()
         # However slow the backend, every property gets a case. Those of weight 0 may harm it, and come last.
+        self.catching_up = True
         for each in sorted(self.properties, key=lambda each: not each.weight):
             tally = self.tallies[each.name]
             for _ in range(CATCH_UP_TRIES):
@@ -101,7 +103,7 @@ class Search:
         # A slow backend gets mostly small cases, and now and then as large a one as the budget bears.
         seconds = 0.25 if step.case.seed % 32 else max(0.25, self.settings.search_seconds / 20)
         seconds = min(seconds, self.settings.timeout / 8)
-        if not (self.subject.spec.compiles or self.subject.pace.affordable(step.case, seconds)):
+        if not (self.catching_up or self.subject.spec.compiles or self.subject.pace.affordable(step.case, seconds)):
             _count(tally.unchecked, "too large for this backend's pace")
             return None
         self.steps += 1
