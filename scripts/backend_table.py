@@ -23,7 +23,7 @@ def row(run):
     spec = read_spec(getattr(importlib.import_module(module), attribute), run.backend)
     declared = [name for name in DECLARATIONS[:7] if getattr(spec, name) != getattr(Spec, name)]
     reached = {name for name, reach in run.coverage.items() if reach.reached}
-    if run.properties["gradients"].checked == 0:
+    if "gradients" not in run.properties or not run.properties["gradients"].checked:
         reached.discard("grads")
     offered = [name for name in FEATURES if name not in spec.missing]
     return [
