@@ -15,6 +15,7 @@ from threadpoolctl import threadpool_limits
 from attncheck import __version__, adapters
 from attncheck.harness.discovery import Discovery, decorator_hint, decorator_text
 from attncheck.harness.errors import UsageError, suggest
+from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import Entry, read_ledgers
 from attncheck.harness.faults.recording import find_saved, load
 from attncheck.harness.findings import Finding, Report, Run, Status, Tally
@@ -24,8 +25,8 @@ from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trial import Property, by_name, reference
 from attncheck.harness.worker.runner import Target, start
 from attncheck.properties import PROPERTIES
-from attncheck.reports.folder import write_report
-from attncheck.reports.rendering import printable
+from attncheck.reports.folder import write_finding, write_report
+from attncheck.reports.rendering import headline, printable
 from attncheck.reports.terminal import summary_text
 from attncheck.writeup import write_up
 
@@ -98,14 +99,28 @@ def examine(
     stop_at_first: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Report:
-    """Searches one backend. Ctrl-C ends the search and keeps what it found."""
+    """Searches one backend. Ctrl-C ends the search and keeps what it found.
+
+    With `progress`, each finding is told and written as soon as it is made, so that even a kill loses none.
+    """
     entries, remarks = known_findings(subject, settings), list[str]()
     first = saved_steps(subject, properties, settings, remarks)
     if settings.strict:
         witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
         first += [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
-    search = Search(subject, properties, settings, () if settings.strict else entries, stop_at_first, progress)
-    findings: list[Finding] = []
+    written: dict[Fault, Finding] = {}
+
+    def write(fault: Fault, hurry: bool = False) -> Finding:
+        written[fault] = write_up(fault, subject, properties, settings, hurry, written.get(fault))
+        return written[fault]
+
+    def tell(fault: Fault) -> None:
+        if progress and settings.report and subject.returned:
+            finding = write(fault)
+            write_finding(finding, settings.report)
+            progress(printable(f"found: {headline(finding)} ({settings.report / 'findings' / finding.id})"))
+
+    search = Search(subject, properties, settings, () if settings.strict else entries, stop_at_first, progress, tell)
     interrupted = False
     try:
         search.run(first)
@@ -114,14 +129,12 @@ def examine(
             errors = [fault for fault in search.triage.faults if fault.failure.symptom == "error"]
             remarks += [f"every call raised, for example {fault.failure.message}" for fault in errors[:1]]
             search.triage.faults = [fault for fault in search.triage.faults if fault not in errors]
-        for fault in search.triage.faults:
-            findings.append(write_up(fault, subject, properties, settings))
+        findings = [write(fault) for fault in search.triage.faults]
         remarks += filter(None, [decorator_hint(subject, search.triage.faults)])
     except KeyboardInterrupt:
         interrupted, run = True, search.summary()
         subject.restart()
-        rest = search.triage.faults[len(findings) :]
-        findings += [write_up(fault, subject, properties, settings, hurry=True) for fault in rest]
+        findings = [write(fault, hurry=True) for fault in search.triage.faults]
     run.interrupted, run.remarks = interrupted, remarks
     run.problem = None if run.checked or findings else why_nothing(run)
     for finding in findings:  # a property that was found to break, but by the search of another

@@ -148,15 +148,16 @@ class Session:
             item.checks for item in shard.session.items if isinstance(item, PropertyItem) and item.parent is shard
         ]
         settings = self.settings.model_copy(update={"shard": shard.shard})
+        progress = None if self.worker else self._progress
         try:
             subject = self._subject(shard.backend)
-            return engine.examine(subject, properties, settings, self.config.option.maxfail == 1, self._progress)
+            return engine.examine(subject, properties, settings, self.config.option.maxfail == 1, progress)
         except UsageError as error:
             return engine.unusable(shard.backend, properties, settings, error)
 
     def _progress(self, text: str) -> None:
         reporter, capture = map(self.config.pluginmanager.get_plugin, ("terminalreporter", "capturemanager"))
-        if reporter and capture and not self.worker and self.config.option.verbose >= 0:
+        if reporter and capture and self.config.option.verbose >= 0:
             with capture.global_and_fixture_disabled():
                 reporter.write_line(f"  attncheck: {text}")
 

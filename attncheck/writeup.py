@@ -23,9 +23,16 @@ from attncheck.reports.script import Library, reproduces, script_files
 
 
 def write_up(
-    fault: Fault, subject: Subject, properties: Sequence[Property], settings: Settings, hurry: bool = False
+    fault: Fault,
+    subject: Subject,
+    properties: Sequence[Property],
+    settings: Settings,
+    hurry: bool = False,
+    draft: Finding | None = None,
 ) -> Finding:
-    """`hurry` makes no further calls: the user has pressed Ctrl-C."""
+    """`hurry` makes no further calls: the user has pressed Ctrl-C. `draft` is an earlier write-up of this fault."""
+    if hurry and draft:
+        return draft
     known, failure = fault.known, fault.failure
     earlier: list[Call] = []
     for step in () if hurry else known.before:
@@ -35,13 +42,12 @@ def write_up(
     recording = Recording((*earlier, *failure.calls), failure.claim, known.tries, len(earlier), basis)
 
     calls_on = not hurry and failure.symptom not in ("crash", "hang")
-    traced = subject.trace(failure.calls[-1]) if calls_on else failure.result
+    traced = subject.execute(failure.calls[-1], trace=True) if calls_on else failure.result
     owner = next((each.name for each in properties if failure.symptom in each.owns), fault.found_by)
-    name = re.sub(r"\W+", "-", subject.target.name, flags=re.ASCII).strip("-")[-40:]
-    digest = hashlib.sha256(f"{subject.target.name} {known.case} {failure.symptom}".encode()).hexdigest()[:8]
+    identity = draft.id if draft else _identity(fault, subject.target.name)
     description = subject.description
     finding = Finding(
-        id=f"{name}-{digest}",
+        id=identity,
         backend=subject.target.name,
         property=owner,
         also=sorted(fault.breaks - {owner}) if owner == fault.found_by else [],
@@ -60,7 +66,7 @@ def write_up(
         kernels=subject.kernel_names(traced.kernels),
         grids=grids_of(subject, failure) if calls_on and not known.before and known.tries == 1 else [],
         meets_model=_meets(settings.workload, fault, subject) if settings.workload and not hurry else None,
-        repro=f"findings/{name}-{digest}/repro.py",
+        repro=f"findings/{identity}/repro.py",
         seconds_to_find=round(fault.seconds_to_find, 3),
         seconds_to_explain=round(fault.seconds_to_explain, 3),
     )
@@ -68,11 +74,19 @@ def write_up(
     lines = traced.lines if len(recording.calls) == 1 and traced.status == "ok" else []
     library = _library(subject, lines, settings)
     finding.files = script_files(finding, recording, library)
-    if not hurry:
+    if draft and finding.files.items() <= draft.files.items():
+        finding.reproduced = draft.reproduced
+    elif not hurry:
         paths = [] if subject.target.python else list(filter(None, sys.path))
         finding.reproduced = reproduces(finding, subject.target.python, settings.timeout, paths)
     finding.files |= saved_files(finding, recording)
     return finding
+
+
+def _identity(fault: Fault, backend: str) -> str:
+    name = re.sub(r"\W+", "-", backend, flags=re.ASCII).strip("-")[-40:]
+    digest = hashlib.sha256(f"{backend} {fault.known.case} {fault.failure.symptom}".encode()).hexdigest()
+    return f"{name}-{digest[:8]}"
 
 
 def _library(subject: Subject, lines: list[int], settings: Settings) -> Library:

@@ -4,6 +4,8 @@ import ctypes
 import itertools
 import math
 import os
+import signal
+import tempfile
 import time
 
 import torch
@@ -36,6 +38,33 @@ def hangs_with_a_window(q, k, v, *, window=None):
 
 def slow_on_large_batches(q, k, v):
     time.sleep(1000 * (len(q) > 1000))
+    return plain(q, k, v)
+
+
+def killed_on_large_batches(q, k, v):
+    """As a system that is out of memory would do it."""
+    if len(q) > 1000:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return plain(q, k, v)
+
+
+def killed_once(q, k, v):
+    if not os.path.exists(mark := f"{tempfile.gettempdir()}/attncheck-killed-{os.getppid()}"):
+        open(mark, "w").close()
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.remove(mark)
+    return plain(q, k, v)
+
+
+def always_allocates_too_much(q, k, v):
+    return torch.empty(2**60)
+
+
+_kept = []
+
+
+def keeps_memory(q, k, v):
+    _kept.append(torch.ones(2**17))
     return plain(q, k, v)
 
 

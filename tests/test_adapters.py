@@ -55,7 +55,8 @@ def test_the_real_library_shows_nothing_but_its_known_findings(backends, name, s
 )
 def test_the_kernel_that_was_asked_for_is_the_one_that_runs(backends, name, variant, kernel):
     subject = backends(name)
-    assert kernel in subject.trace(build(Case(q_len=4, kv_len=4, head_dim=8, variant=variant), subject.spec)).kernels
+    call = build(Case(q_len=4, kv_len=4, head_dim=8, variant=variant), subject.spec)
+    assert kernel in subject.execute(call, trace=True).kernels
 
 
 @pytest.mark.parametrize("name", adapters.BUILT_IN)

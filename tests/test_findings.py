@@ -42,6 +42,8 @@ def written(backends, tmp_path):
         "packed_qkv_reads_k_as_v",
         "upstream_gradient_stride_0_taken_as_1",
         "backward_draws_new_dropout_mask",
+        "backward_shares_dropout_mask_in_a_group",
+        "backward_uses_latest_forwards_lse",
         "dropout_mask_shared_by_heads",
         "q_scaled_in_place",
         "output_buffer_reused",
@@ -172,7 +174,8 @@ def test_the_html_report_in_a_browser(shell, tmp_path):
         assert "causal=True" in script.inner_text()
 
 
-def test_ctrl_c_keeps_what_was_found(tmp_path):
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 2), (signal.SIGKILL, -9)])
+def test_ctrl_c_and_a_kill_keep_what_was_found(tmp_path, stop, status):
     command = [sys.executable, "-m", "attncheck", "run", "samples:top_left", "--time", "120"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
     # A background job inherits an ignored SIGINT.
@@ -182,11 +185,14 @@ def test_ctrl_c_keeps_what_was_found(tmp_path):
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     }
     with subprocess.Popen(command, cwd=tmp_path, env=environment, **options) as process:
-        assert "1 findings" in process.stderr.readline()
-        process.send_signal(signal.SIGINT)
-        assert process.wait() == 2
-    (finding,) = json.loads((tmp_path / "attncheck-report/report.json").read_text())["findings"]
-    assert (tmp_path / "attncheck-report" / finding["repro"]).is_file()
+        assert "found: Causal masking is aligned top-left" in process.stderr.readline()
+        process.send_signal(stop)
+        assert process.wait() == status
+    (script,) = tmp_path.glob("attncheck-report/findings/*/repro.py")
+    assert script.with_name("issue.md").is_file() and load(script.with_name("finding.json"))[0].reproduced
+    if stop == signal.SIGINT:
+        (finding,) = json.loads((tmp_path / "attncheck-report/report.json").read_text())["findings"]
+        assert tmp_path / "attncheck-report" / finding["repro"] == script
 
 
 def test_shards_merge_and_a_missing_one_is_never_a_pass(shell, tmp_path):

@@ -10,11 +10,13 @@ from attncheck.harness.case import Case
 from attncheck.harness.contract import KEYWORDS, Spec
 from attncheck.harness.dtypes import rounded
 from attncheck.harness.generation.build import build
+from attncheck.harness.generation.cost import CEILING, cost
 from attncheck.harness.generation.engine_life import lives
 from attncheck.harness.generation.limits import fit
 from attncheck.harness.generation.schedule import Schedule
 from attncheck.harness.generation.strategies import EVERY_FEATURE, cases
 from attncheck.harness.oracle.geometry import has_empty_rows
+from attncheck.harness.trial import reference
 from attncheck.harness.worker.conventions import present
 from attncheck.harness.worker.executor import Executor
 from attncheck.properties import PROPERTIES
@@ -71,6 +73,13 @@ def test_every_layout_delivers_the_values_that_the_reference_sees(spec_and_case)
 def test_rounding_agrees_with_torch(numbers, dtype):
     expected = torch.tensor(numbers).to(getattr(torch, dtype)).float().numpy()
     np.testing.assert_array_equal(rounded(np.array(numbers, np.float32), dtype), expected)
+
+
+@pytest.mark.parametrize("limits", [{"equal_lengths": True}, {"length_multiple": 128}, {"head_dims": (256,)}])
+def test_limits_that_round_sizes_up_never_make_a_case_huge(limits):
+    schedule = Schedule([reference], Spec(**limits), "a")
+    assert max(cost(schedule.next().case) for _ in range(3000)) <= CEILING
+    assert max(cost(schedule.next(reference).case) for _ in range(1000)) <= CEILING / 10
 
 
 def test_a_seed_fixes_the_sequence_of_cases():

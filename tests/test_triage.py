@@ -94,6 +94,26 @@ def test_slowness_on_a_case_far_larger_than_any_before_is_no_hang(backends):
     assert [subject.attempt(Step(reference, Case(batch=n))).status for n in (2, 65_537)] == ["passed", "declined"]
 
 
+@pytest.mark.parametrize(
+    ("name", "statuses"),
+    [
+        ("killed_on_large_batches", ["passed", "declined"]),
+        ("always_allocates_too_much", ["failed", "declined"]),
+        ("killed_once", ["passed"]),
+    ],
+)
+def test_a_lack_of_memory_is_a_fault_only_if_it_repeats_on_a_small_case(backends, name, statuses):
+    subject, batches = backends(f"samples:{name}"), (2, 65_537)[: len(statuses)]
+    assert [subject.attempt(Step(reference, Case(batch=n))).status for n in batches] == statuses
+
+
+def test_a_worker_that_keeps_growing_is_replaced(backends):
+    subject = backends("samples:keeps_memory")
+    first = subject.runner.child
+    assert faults_in(subject, 1600) == []
+    assert subject.runner.child != first
+
+
 def test_a_fault_that_fires_one_call_in_three_shrinks(backends):
     fault = first_fault(backends("zoo:last_row_lost_one_call_in_three"))
     assert fault.known.tries > 1

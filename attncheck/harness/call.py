@@ -86,6 +86,7 @@ class Request(NamedTuple):
     written: tuple[str, ...]  # the caches that the call appends to
     mode: str
     seed: int
+    forward_between: bool
     first: bool = True  # no earlier output is being watched
     trace: bool = False
 

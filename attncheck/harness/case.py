@@ -89,6 +89,7 @@ class Case:
     steps: tuple[tuple[str, int, int], ...] | None = None  # an engine's life: (action, sequence, tokens)
 
     grads: tuple[Literal["q", "k", "v", "bias"], ...] = ()
+    forward_between: bool = False  # another forward call comes before the backward one, as in any deep network
     mode: Literal["default", "no_grad", "inference_mode"] = "default"
 
     logits: Logits = "normal"

@@ -31,8 +31,8 @@ class OnlyOn(Subject):
         vars(self).update(vars(failing))
         self.passing = passing
 
-    def attempt(self, step: Step, twin: Trial | None = None) -> Outcome:
-        outcome = super().attempt(step)
+    def attempt(self, step: Step, twin: Trial | None = None, trace: bool = False) -> Outcome:
+        outcome = super().attempt(step, trace=trace)
         other = _attempt_within_limits(self.passing, step, self, outcome.trial)
         for _ in range(2):
             if outcome.failure and other.status == "passed":
@@ -44,9 +44,11 @@ class OnlyOn(Subject):
         self.passing.restart()
 
 
-def _attempt_within_limits(subject: Subject, step: Step, drawn_for: Subject, twin: Trial | None = None) -> Outcome:
+def _attempt_within_limits(
+    subject: Subject, step: Step, drawn_for: Subject, twin: Trial | None = None, trace: bool = False
+) -> Outcome:
     reason = subject.spec != drawn_for.spec and subject.refuses(step.case)
-    return Outcome("declined", reason) if reason else subject.attempt(step, twin)
+    return Outcome("declined", reason) if reason else subject.attempt(step, twin, trace)
 
 
 def passes_reliably(subject: Subject, fault: Fault, drawn_for: Subject) -> bool | None:
@@ -104,10 +106,9 @@ class Comparison(Search):
         return super().was_accepted(outcome) and super().was_accepted(self.old_outcome)
 
     def attempt(self, step: Step) -> Outcome:
-        self.old.tracing = self.new.tracing = self.steps % TRACE_EVERY == 0
-        new = self.new.attempt(step)
-        old = _attempt_within_limits(self.old, step, self.new, new.trial)
-        self.old.tracing = self.new.tracing = False
+        trace = self.steps % TRACE_EVERY == 0
+        new = self.new.attempt(step, trace=trace)
+        old = _attempt_within_limits(self.old, step, self.new, new.trial, trace)
         self.old_outcome, tally = old, self.old_tallies[step.property.name]
         tally.checked += old.status == "passed"
         if step.property.note:

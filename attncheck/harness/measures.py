@@ -42,21 +42,30 @@ def same_fate_share(results: Results, name: str, first: Any, second: Any, back: 
     return (fates[0] == fates[1]).mean(keepdims=True)
 
 
+def summed_to(shape: tuple[int, ...], per_head: Any) -> Any:
+    """Sums a gradient over the query heads of a group, and over broadcast axes."""
+    if shape == per_head.shape:
+        return per_head
+    full = (1,) * (4 - len(shape)) + shape
+    grouped = per_head.reshape(len(per_head), full[1], -1, *per_head.shape[2:]).sum(2)
+    return grouped.sum(tuple(axis for axis in range(4) if full[axis] == 1), keepdims=True).reshape(shape)
+
+
 def dv_against_forward_mask(results: Results, name: str, v: Any, dout: Any) -> Any:
-    out = results[-1]["out"]
-    return v.swapaxes(-1, -2) @ results[-1][name] - out.swapaxes(-1, -2) @ dout
+    got = v.swapaxes(-1, -2) @ results[-1][name]
+    return got - summed_to(got.shape, results[-1]["out"].swapaxes(-1, -2) @ dout)
 
 
-def dq_against_forward_mask(results: Results, name: str, v: Any, dout: Any, weights: Any, scaled_k: Any) -> Any:
-    weighted = results[-1]["out"] * dout
+def dscores_against_forward_mask(
+    results: Results, name: str, q: Any, k: Any, v: Any, dout: Any, weights: Any, slope: Any
+) -> Any:
+    """`slope` is that of a score against q.k."""
+    got, weighted = results[-1][name], results[-1]["out"] * dout
     dscores = weighted @ v.swapaxes(-1, -2) - weights * weighted.sum(-1, keepdims=True)
-    return results[-1][name] - dscores @ scaled_k
-
-
-def dk_against_forward_mask(results: Results, name: str, v: Any, dout: Any, weights: Any, scaled_q: Any) -> Any:
-    weighted = results[-1]["out"] * dout
-    dscores = weighted @ v.swapaxes(-1, -2) - weights * weighted.sum(-1, keepdims=True)
-    return results[-1][name] - dscores.swapaxes(-1, -2) @ scaled_q
+    if name == "dbias":
+        return got - summed_to(got.shape, dscores)
+    dproducts = dscores * slope
+    return got - summed_to(got.shape, dproducts @ k if name == "dq" else dproducts.swapaxes(-1, -2) @ q)
 
 
 MEASURES: dict[str, Callable[..., Any]] = {
@@ -71,7 +80,6 @@ MEASURES: dict[str, Callable[..., Any]] = {
         dropped_share,
         same_fate_share,
         dv_against_forward_mask,
-        dq_against_forward_mask,
-        dk_against_forward_mask,
+        dscores_against_forward_mask,
     )
 }

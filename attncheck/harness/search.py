@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from attncheck.harness.case import Case
 from attncheck.harness.evidence import Failure
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import Entry
@@ -19,6 +20,7 @@ from attncheck.harness.trial import Property, by_name
 
 CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
 MOST_REASONS = 12
+SHED_EVERY = 500  # steps
 COUNTS = {"checked", "failed", "known", "declined", "unchecked"}
 
 
@@ -31,9 +33,10 @@ class Search:
         entries: Sequence[Entry] = (),
         stop_at_first: bool = False,
         progress: Callable[[str], object] | None = None,
+        on_fault: Callable[[Fault], object] | None = None,
     ) -> None:
         self.subject, self.settings, self.entries = subject, settings, entries
-        self.stop_at_first, self.progress = stop_at_first, progress
+        self.stop_at_first, self.progress, self.on_fault = stop_at_first, progress, on_fault
         self.tallies = {
             each.name: Tally(reason=each.reason, note=each.note, unsupported=each.unsupported(subject.spec))
             for each in properties
@@ -48,14 +51,14 @@ class Search:
         self.stale: set[str] = set()
         self.peak, self.steps = 0.0, 0
         self.started = time.monotonic()
-        self.warm_up = 0.0
+        self.uncounted = 0.0  # seconds
         self.catching_up = False
 
     @property
     def elapsed(self) -> float:
         """Search time. Start-up and compiling are on top of it, and so is shrinking, up to a limit."""
         shrinking = min(sum(triage.seconds for triage in self.triages), 2.5 * self.settings.shrink_seconds)
-        return time.monotonic() - self.started - shrinking - self.warm_up
+        return time.monotonic() - self.started - shrinking - self.uncounted
 
     @property
     def out_of_time(self) -> bool:
@@ -70,7 +73,7 @@ class Search:
             if not self.done:
                 self.take(saved)
         self._check_witnesses()
-        self.warm_up = self.elapsed
+        self.uncounted += self.elapsed
         next_progress = 10.0
         for step in self._steps():
             outcome = self.take(step) if step else None
@@ -96,22 +99,27 @@ class Search:
     def take(self, step: Step) -> Outcome | None:
         tally = self.tallies.setdefault(step.property.name, Tally())
         steered = self.steer(step)
-        if isinstance(steered, str):
-            _count(tally.unchecked, steered)
-            return None
-        step = steered
-        # A slow backend gets mostly small cases, and now and then as large a one as the budget bears.
-        seconds = 0.25 if step.case.seed % 32 else max(0.25, self.settings.search_seconds / 20)
-        seconds = min(seconds, self.settings.timeout / 8)
-        if not (self.catching_up or self.subject.spec.compiles or self.subject.pace.affordable(step.case, seconds)):
-            _count(tally.unchecked, "too large for this backend's pace")
+        if isinstance(steered, str) or not self._affordable(steered.case):
+            _count(tally.unchecked, steered if isinstance(steered, str) else "too large for this backend's pace")
             return None
         self.steps += 1
-        self.subject.tracing = self.steps & (self.steps - 1) == 0 and self.steps >= 16
-        outcome = self.attempt(step)
-        self.subject.tracing = False
+        outcome = self.attempt(steered)
+        self._record(tally, steered, outcome)
+        self.triage.history.append(steered)
+        if self.steps % SHED_EVERY == 0:
+            for triage in self.triages:
+                triage.subject.runner.shed_memory()
+        return outcome
+
+    def _affordable(self, case: Case) -> bool:
+        """A slow backend gets mostly small cases, and now and then as large a one as the budget bears."""
+        seconds = 0.25 if case.seed % 32 else max(0.25, self.settings.search_seconds / 20)
+        seconds = min(seconds, self.settings.timeout / 8)
+        return self.catching_up or self.subject.spec.compiles or self.subject.pace.affordable(case, seconds)
+
+    def _record(self, tally: Tally, step: Step, outcome: Outcome) -> None:
         if outcome.failure and outcome.failure.symptom == "hang" and not self.triage.faults:
-            self.warm_up += self.subject.timeout  # or one hang would use up the whole search
+            self.uncounted += self.subject.timeout  # or one hang would use up the whole search
         if outcome.failure and step.property.note:
             self._note(tally, step, outcome.failure)
         elif outcome.failure:
@@ -122,8 +130,6 @@ class Search:
             self.coverage.add(step.case)
         else:
             _count(tally.declined if outcome.status == "declined" else tally.unchecked, outcome.reason)
-        self.triage.history.append(step)
-        return outcome
 
     def steer(self, step: Step) -> Step | str:
         steered: Step | str = step
@@ -135,17 +141,26 @@ class Search:
         return outcome.status != "declined" and not (outcome.failure and not outcome.failure.claim)
 
     def attempt(self, step: Step) -> Outcome:
-        return self.subject.attempt(step)
+        # Tracing is slow, so it gets ever rarer.
+        return self.subject.attempt(step, trace=self.steps >= 16 and self.steps.bit_count() == 1)
 
     def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
         seen_at = self.elapsed
         verdict = self.triage.settle(step, failure)
         if isinstance(verdict, Fault):
             tally.failed += 1
-            verdict.seconds_to_find = verdict.seconds_to_find or seen_at
+            if not verdict.seconds_to_find:
+                verdict.seconds_to_find = seen_at
+                self._announce(verdict)
         else:
             tally.known += 1
             tally.checked += self.triage.last_control_passed is step.property
+
+    def _announce(self, fault: Fault) -> None:
+        started = time.monotonic()
+        if self.on_fault:
+            self.on_fault(fault)
+        self.uncounted += time.monotonic() - started
 
     def _note(self, tally: Tally, step: Step, failure: Failure) -> None:
         if is_remark(step, failure):

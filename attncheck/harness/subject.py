@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from attncheck.harness.call import Call, Result
+from attncheck.harness.call import Call, Request, Result
 from attncheck.harness.case import Case
 from attncheck.harness.evidence import Declined, Failed, Failure, Unchecked
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.limits import fit, refusal
 from attncheck.harness.trial import Property, Trial
 from attncheck.harness.worker.conventions import present, swapped
-from attncheck.harness.worker.pace import Pace
-from attncheck.harness.worker.runner import Runner, Target
+from attncheck.harness.worker.pace import Pace, is_large
+from attncheck.harness.worker.runner import KILLED, Runner, Target
 
 
 class Step(NamedTuple):
@@ -38,13 +41,12 @@ class Subject:
         self.pace = Pace()
         self.returned = 0  # calls that came back with a result
         self.differentiable = False
-        self.tracing = False
-        self.least_patience = math.inf  # while a hang is shrunk, a call gets this and a multiple of its usual time
+        self._least_patience = math.inf
         self.kernels: set[str] = set()
 
-    def attempt(self, step: Step, twin: Trial | None = None) -> Outcome:
+    def attempt(self, step: Step, twin: Trial | None = None, trace: bool = False) -> Outcome:
         """`twin`, another trial of the same step, saves building the call and its reference again."""
-        trial = Trial(step.case, self.spec, self.execute, self.description.device)
+        trial = Trial(step.case, self.spec, functools.partial(self.execute, trace=trace), self.description.device)
         if twin and twin.spec == self.spec:
             trial.call, trial.latest_expected = twin.call, twin.latest_expected
         try:
@@ -62,21 +64,21 @@ class Subject:
     def restart(self) -> None:
         self.runner.restart()
 
-    def trace(self, call: Call) -> Result:
-        """Makes a call to learn which kernels, and which of the backend's own lines, run for it."""
-        self.tracing = True
+    @contextlib.contextmanager
+    def impatient(self, seconds: float) -> Iterator[None]:
+        """For experiments on a hang: a call gets `seconds` and a multiple of its usual time, not the whole timeout."""
+        before, self._least_patience = self._least_patience, seconds
         try:
-            return self.execute(call)
+            yield
         finally:
-            self.tracing = False
+            self._least_patience = before
 
     def first_kernels(self) -> list[str]:
         """For the header: what runs for an ordinary case."""
         ordinary = fit(Case(q_len=4, kv_len=4, head_dim=16, dtype="float16"), self.spec)
         if not self.spec.kernel:
-            timeout, self.timeout = self.timeout, min(self.timeout, 5.0)
-            self.trace(build(ordinary, self.spec))
-            self.timeout = timeout
+            with self.impatient(5.0):
+                self.execute(build(ordinary, self.spec), trace=True)
         return self.kernel_names()
 
     def kernel_names(self, traced: list[str] | None = None) -> list[str]:
@@ -90,25 +92,20 @@ class Subject:
     def predicate_refuses(self, case: Case) -> str | None:
         return self.runner.ask("refuses", case) if self.description.has_predicate else None
 
-    def execute(self, call: Call, first: bool = True) -> Result:
-        """Makes one call, and gives its arrays back in the contract's layout."""
+    def execute(self, call: Call, first: bool = True, trace: bool = False) -> Result:
+        """Makes one call, and gives its arrays back in the contract's layout.
+
+        `trace` also records which kernels, and which of the backend's own lines, ran.
+        """
         if reason := self.predicate_refuses(call.case):
             return Result("declined", reason)
-        request = present(call, self.spec)._replace(first=first, trace=self.tracing)
-        timeout = self.timeout
-        if self.least_patience < timeout:
-            timeout = min(timeout, self.least_patience + 10 * self.pace.estimate(call.case))
-        timeout *= 10 if self.spec.compiles else 1
-        result = self.runner.execute(request, timeout)
-        self.differentiable |= result.differentiable
-        if result.status == "error" and request.grads and not self.differentiable:
-            # `.numpy()` and the like raise on such inputs; a backend without a backward pass may do that.
-            forward_only = self.runner.execute(request._replace(grads=()), timeout)
-            result = forward_only if forward_only.status == "ok" else result
-        if result.status == "hang" and self.pace.may_only_be_slow(call.case):
-            return Result("declined", "it ran past the timeout, on a case far larger than any that it has finished")
+        result = self._sent(present(call, self.spec)._replace(first=first, trace=trace), call.case)
         if result.status == "hang":
+            if self.pace.may_only_be_slow(call.case):
+                return Result("declined", "it ran past the timeout, on a case far larger than any that it has finished")
             result.message = f"did not return within {self.timeout:g} s"
+        if _lacked_memory(result) and is_large(call.case):
+            return Result("declined", "it ran out of memory on a large case")
         if result.status not in ("ok", "form"):
             return result
         self.returned += 1
@@ -116,3 +113,23 @@ class Subject:
         self.kernels.update(result.kernels)
         arrays = {name: swapped(name, x, self.spec) if x.ndim == 4 else x for name, x in result.arrays.items()}
         return replace(result, arrays=arrays)
+
+    def _sent(self, request: Request, case: Case) -> Result:
+        timeout = self.timeout
+        if self._least_patience < timeout:
+            timeout = min(timeout, self._least_patience + 10 * self.pace.estimate(case))
+        timeout *= 10 if self.spec.compiles else 1
+        result = self.runner.execute(request, timeout)
+        if result.where == KILLED and not is_large(case):  # the signal comes from outside, so once proves nothing
+            result = self.runner.execute(request, timeout)
+        self.differentiable |= result.differentiable
+        if result.status == "error" and request.grads and not self.differentiable:
+            # `.numpy()` and the like raise on such inputs; a backend without a backward pass may do that.
+            forward_only = self.runner.execute(request._replace(grads=()), timeout)
+            return forward_only if forward_only.status == "ok" else result
+        return result
+
+
+def _lacked_memory(result: Result) -> bool:
+    said = result.message if result.status == "error" else ""
+    return result.where == KILLED or "MemoryError" in said or "can't allocate memory" in said

@@ -18,7 +18,7 @@ from attncheck.harness.errors import UsageError, suggest
 from attncheck.harness.evidence import Claim, Declined, Failed, Failure, Symptom, Unchecked, excess
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.limits import fit
-from attncheck.harness.oracle.expected import ANY_FINITE, ON_DEVICE_FROM, Expected, expect
+from attncheck.harness.oracle.expected import ANY_FINITE, ON_DEVICE_FROM, Expected, expect, whichever_are_dropped
 from attncheck.harness.oracle.geometry import has_empty_rows
 
 PACKED_OR_CACHED = ("sequences", "kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
@@ -120,8 +120,8 @@ class Trial:
         if result.status != "ok":
             self.fail(result.status, result.message)
         self._check_hygiene(call, result)
-        if judge and "dropout_p" not in call:
-            self.judge(call, result)
+        if judge:
+            self._judge(call, result)
         return result
 
     def rehearse(self, call: Call) -> None:
@@ -129,12 +129,13 @@ class Trial:
         self.calls.append(call)
         self.results.append(self._execute(call, True))
 
-    def judge(self, call: Call, result: Result) -> None:
+    def _judge(self, call: Call, result: Result) -> None:
         """Holds the latest call's outputs to the reference."""
         expected = self.expected(call, result.differentiable)
         if expected.overflows:
             self.skip("q.k overflows the dtype, which the contract leaves open")
-        for name, (value, allowed) in expected.ranges.items():
+        dropped = bool(call.options.get("dropout_p"))
+        for name, (value, allowed) in (whichever_are_dropped(expected) if dropped else expected.ranges).items():
             if name in result.arrays:
                 if self.spec.approximate and name in ("out", "lse") and call.case.logits != "zero":
                     self._claim_roughly(name, value, allowed)
@@ -142,7 +143,7 @@ class Trial:
                     self._refute(Claim(name, value, allowed), result[name])
                 else:
                     self.peak = max(self.peak, float(peak))
-        self.sharp |= expected.sharp
+        self.sharp |= expected.sharp and not dropped
 
     def claim(
         self, says: str, expected: Array, allowed: Array, of: str = "out", measure: str = "output", **arguments: Array

@@ -12,18 +12,18 @@ from attncheck.harness.generation.build import build
 from attncheck.harness.generation.limits import fit
 from attncheck.harness.oracle.bound import Arithmetic
 from attncheck.harness.oracle.expected import Range
+from attncheck.harness.oracle.reference import backward, forward
 from attncheck.harness.trial import Trial, invariant
 
 READOUT = {"values": "one_hot", "v_layout": "contiguous"}
-NOT_NOW = ["return_lse", "offset", "nan_slots"]
+NOT_NOW = ["offset", "nan_slots"]
 FALSE_ALARM_ODDS = 1e-12  # for each statistical test
 
 
 @invariant(supported=lambda s: "dropout_p" in s.keywords, weight=0.2)
 def dropout_off(t: Trial) -> None:
     """With p = 0 nothing is dropped or scaled."""
-    call = t.call.changed(dropout_p=0.0)
-    t.judge(call, t.run(call))
+    t.run(t.call.changed(dropout_p=0.0))
 
 
 def _if_kept(t: Trial, call: Call) -> Range:
@@ -90,8 +90,8 @@ def dropout_rate(t: Trial) -> None:
 
 @invariant(
     uses=["dropout_p", "grads"],
-    fixes=READOUT | {"group": 1},
-    without=[*NOT_NOW, "softcap", "kv_lens"],
+    fixes=READOUT,
+    without=NOT_NOW,
     supported=lambda s: not s.approximate,
 )
 def dropout_backward(t: Trial) -> None:
@@ -102,17 +102,16 @@ def dropout_backward(t: Trial) -> None:
     p = expected.problem
     if expected.overflows or not all(f"d{name}" in expected.ranges for name in t.case.grads):
         t.skip("the case is outside the contract")
-    known = {"v": p.v, "dout": p.dout}
     # Whichever weights are dropped, no term is larger than with all kept and an upstream of one sign.
     worst = t.expected(t.call.changed(dout=abs(t.call["dout"]))).ranges
-    arguments = {
-        "q": known | {"weights": expected.weights, "scaled_k": p.k * p.scale},
-        "k": known | {"weights": expected.weights, "scaled_q": p.q * p.scale},
-        "v": known,
-    }
-    for name in sorted(set(t.case.grads) - {"bias"}):
+    slope = backward(p, forward(p)).cap_slope * np.array(p.scale)
+    v = p.v[:, :1]  # one-hot alike in every head
+    for name in t.case.grads:
         allowed = 4 * worst[f"d{name}"].allowed / (1 - t.case.dropout_p)
-        if name == "v":
-            allowed = p.v.swapaxes(-1, -2) @ allowed.clip(None, 1e30)
         says = f"d{name} does not follow from the weights that forward kept"
-        t.claim(says, 0.0, allowed, f"d{name}", f"d{name}_against_forward_mask", **arguments[name])
+        if name == "v":
+            allowed = v.swapaxes(-1, -2) @ allowed.clip(None, 1e30)
+            t.claim(says, 0.0, allowed, "dv", "dv_against_forward_mask", v=v, dout=p.dout)
+        else:
+            known = {"q": p.q, "k": p.k, "v": v, "dout": p.dout, "weights": expected.weights, "slope": slope}
+            t.claim(says, 0.0, allowed, f"d{name}", "dscores_against_forward_mask", **known)

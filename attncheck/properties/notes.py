@@ -10,7 +10,16 @@ from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
 
 # A note is about one thing, so its cases have little else.
 BARE = [*PACKED_OR_CACHED, "offset", "logits", "values", "scale", "softcap", "sinks", "alibi", "window"]
-BARE += ["return_lse", "empty_rows", "mode", "nan_slots", "bias_float32", "bias_holes", "dout_layout"]
+BARE += [
+    "return_lse",
+    "empty_rows",
+    "mode",
+    "nan_slots",
+    "bias_float32",
+    "bias_holes",
+    "dout_layout",
+    "forward_between",
+]
 BARE += ["q_layout", "k_layout", "v_layout", "mask_layout", "bias_layout", "mask_shape", "bias_shape"]
 NO_OTHER_MASK = ["mask", "key_mask", "kv_lens"]
 RARELY = 0.25

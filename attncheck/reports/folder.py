@@ -15,10 +15,14 @@ from attncheck.reports.terminal import finding_text
 FINDING_FILES = ("finding.json", "tensors.npz", "repro.py", "repro.npz")
 
 
+def write_finding(finding: Finding, folder: Path) -> None:
+    for name, content in (finding.files | {"issue.md": issue_markdown(finding).encode()}).items():
+        write_atomically(folder / "findings" / finding.id / name, content)
+
+
 def write_report(report: Report, folder: Path) -> None:
     for finding in report.findings:
-        for name, content in (finding.files | {"issue.md": issue_markdown(finding).encode()}).items():
-            write_atomically(folder / "findings" / finding.id / name, content)
+        write_finding(finding, folder)
     summary = summary_markdown(report)
     write_atomically(folder / "report.json", report.model_dump_json(indent=1))
     write_atomically(folder / "report.html", html_page(report))

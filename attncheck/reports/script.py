@@ -88,6 +88,7 @@ class _Writer:
             "mode": request.mode,
             "seed": request.seed if request.options.get("dropout_p") else None,
             "backward": bool(request.grads),
+            "between": request.forward_between and ", ".join(["*others", *keywords]),
             "outputs": outputs,
             "watched": [name for name in tensors if name not in request.written],
         }

@@ -102,29 +102,30 @@ def investigate(
 ) -> None:
     """Fills the fault in stage by stage, so that an interruption keeps what is known so far."""
     lab = Lab(subject, seconds / 2, is_other)
-    subject.least_patience = 0.5 if fault.failure.symptom == "hang" else math.inf
-    try:
-        start = fault.known = lab.stabilise(fault.known.step, fault.failure, history)
-        if not start.confirmed:
+    with subject.impatient(0.5 if fault.failure.symptom == "hang" else math.inf):
+        fault.known = lab.stabilise(fault.known.step, fault.failure, history)
+        if not fault.known.confirmed:
             fault.trigger = {}
             return
-        lab.allow(seconds)
-        shrunk = Shrinker(lab, start).run()
-        # State that earlier experiments left behind may be what failed.
-        if shrunk.failure.symptom != "hang" and not lab.retry(replace(shrunk, fresh=True)):
-            lab.allow(seconds)
-            shrunk = Shrinker(lab, replace(start, fresh=True)).run()
-        if shrunk.failure.symptom == "hang":  # a call that compiles first can outlast the short patience
-            subject.least_patience = 10.0
-            shrunk, subject.least_patience = lab.retry(shrunk) or start, 0.5
+        shrunk = _shrunk(lab, fault.known, seconds)
         fault.known, fault.place = shrunk, locate_error(shrunk.failure, subject.spec)
         lab.allow(seconds / 2)
         fault.trigger = find_trigger(lab, shrunk)
         lab.allow(seconds / 2)
         fault.explanation = explain(lab, shrunk)
         fault.faint = not fault.explanation and _is_faint(lab, shrunk)
-    finally:
-        subject.least_patience = math.inf
+
+
+def _shrunk(lab: Lab, start: Reproducer, seconds: float) -> Reproducer:
+    lab.allow(seconds)
+    shrunk = Shrinker(lab, start).run()
+    if shrunk.failure.symptom == "hang":  # a call that compiles first can outlast the short patience
+        with lab.subject.impatient(10.0):
+            return lab.retry(shrunk) or start
+    if lab.retry(replace(shrunk, fresh=True)):
+        return shrunk
+    lab.allow(seconds)  # what failed was state that earlier experiments left behind
+    return Shrinker(lab, replace(start, fresh=True)).run()
 
 
 def _is_faint(lab: Lab, known: Reproducer) -> bool:

@@ -28,6 +28,7 @@ WORDS = {
     "more_queries": "with more queries than keys",
     "v_dim": "when v has another head dim",
     "grads": "when inputs need gradients",
+    "forward_between": "when another forward call comes before backward",
     "sequences": "with cu_seqlens",
     "page_size": "with block_table",
     "append": "with k_new",

@@ -7,6 +7,7 @@ from attncheck.harness.generation.limits import fit
 
 # Spend by cost: most cases are tiny, and a few are large.
 ALLOWANCES: Weights = {20_000: 72, 60_000: 21, 200_000: 5.5, 1_200_000: 1.5}
+CEILING = 6_000_000  # room for 65,537 batch rows of head dim 64
 
 
 def cost(case: Case) -> float:
@@ -46,4 +47,15 @@ def trimmed(case: Case, spec: Spec, choose: Chooser, largest: float) -> Case:
             smaller = (size - 2) % (most - 1) + 2 if most > 8 else most  # keeps a length's place in its tile
             names = ("q_len", "kv_len") if square and "_len" in name else (name,)
             case = case.edit(**dict.fromkeys(names, smaller))
+    return case
+
+
+def capped(case: Case, spec: Spec, largest: float) -> Case:
+    """Halves sizes of a fitted case: limits that round lengths up, or tie them, can multiply its cost."""
+    while cost(case) > min(CEILING, 8 * largest) and not spec.compiles:
+        names = ("batch", "kv_heads", "group", "q_len", "kv_len", "head_dim")
+        smaller = min((fit(case.edit(**{name: (getattr(case, name) + 1) // 2}), spec) for name in names), key=cost)
+        if cost(smaller) >= cost(case):
+            break
+        case = smaller
     return case

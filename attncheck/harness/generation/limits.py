@@ -12,7 +12,7 @@ Fields = dict[str, Any]
 DEPENDS_ON = {
     "mask": ("mask_shape",),
     "bias": ("bias_holes", "bias_shape", "bias_float32", "bias_layout"),
-    "grads": ("upstream", "dout_layout"),
+    "grads": ("upstream", "dout_layout", "forward_between"),
     "page_size": ("shared_prefix",),
     "rotary": ("rotary_partial",),
     "kv_lens": ("nan_slots",),

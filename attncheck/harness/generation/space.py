@@ -8,7 +8,7 @@ from typing import Any, get_args
 from attncheck.harness.case import LAYOUT_FIELDS, Case, Layout, Logits, MaskShape, Pattern, Upstream, Values
 from attncheck.harness.contract import Spec
 from attncheck.harness.generation.chooser import Chooser, Weights
-from attncheck.harness.generation.cost import trimmed
+from attncheck.harness.generation.cost import capped, trimmed
 from attncheck.harness.generation.limits import fit
 
 
@@ -46,6 +46,7 @@ OPTIONS: dict[str, Weights] = {
     "rotary_partial": {True: 1},
     "nan_slots": {True: 1},
     "grads": GRADS,
+    "forward_between": {True: 1},
     "mode": _evenly(["no_grad", "inference_mode"]),
     "logits": _evenly(get_args(Logits)[1:-1], zero=2, needle=2),  # the last is a needle's simplest form
     "offset": {100.0: 2, -100.0: 4, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
@@ -136,7 +137,7 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
         late["storage"] = choose.pick("storage", _evenly(spec.storages))
     if family == "packed":
         late["sequences"] = _sequences(choose, min(case.q_len, 300), min(case.kv_len, 300))
-    return fit(case.edit(**late), spec)
+    return capped(fit(case.edit(**late), spec), spec, largest)
 
 
 def _length(choose: Chooser, name: str) -> int:

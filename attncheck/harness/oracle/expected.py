@@ -11,6 +11,7 @@ import numpy as np
 from attncheck.harness.call import Call
 from attncheck.harness.contract import Spec
 from attncheck.harness.dtypes import FORMATS, Array
+from attncheck.harness.measures import summed_to
 from attncheck.harness.oracle import reference
 from attncheck.harness.oracle.bound import Arithmetic, backward_bound, forward_bound
 from attncheck.harness.oracle.problem import Problem, appended_slots, cache_after, unfold
@@ -61,7 +62,7 @@ def expect(
     if "dq" in got and not undefined.any() and got["weight_error"] < 1e4:
         for name in call.case.grads:
             shape = got["dq"].shape if name == "q" else call[name].shape
-            value, allowed = (_summed_to(shape, got[key]) for key in (f"d{name}", f"d{name}_error"))
+            value, allowed = (summed_to(shape, got[key]) for key in (f"d{name}", f"d{name}_error"))
             if name == "bias":  # it is stored in the bias's own dtype
                 stored = FORMATS[call.tensors["bias"].dtype]
                 allowed = allowed + stored.roundoff * abs(value) + stored.underflow * (allowed > 0)
@@ -74,6 +75,13 @@ def expect(
     product = max(float(got["largest_product"]), float(p.q_size.max())) * max(1.0, abs(p.scale))
     overflows = not spec.float32_scores and product > largest / 2
     return Expected(ranges, p, got["weights"], sharp, overflows, not got["has_keys"].all())
+
+
+def whichever_are_dropped(expected: Expected) -> dict[str, Range]:
+    """What dropout leaves certain: the LSE, a finite output, and 0 where no visible value is anything else."""
+    value, allowed = expected.ranges["out"]
+    loose = Range(np.zeros_like(value), np.where(allowed > 0, np.maximum(allowed, ANY_FINITE), 0.0))
+    return {name: judged for name, judged in expected.ranges.items() if name == "lse"} | {"out": loose}
 
 
 def _solve(p: Problem, a: Arithmetic, group: int, grads: bool) -> dict[str, Array]:
@@ -116,15 +124,6 @@ def _declared_lse(lse: Array, allowed: Array, spec: Spec) -> Range:
     unit = 1.0 if spec.lse_base == "e" else math.log(2)
     value = np.where(empty, {"inf": np.inf, "zero": 0.0}.get(spec.empty_lse, -np.inf), lse / unit)
     return Range(value, np.where(empty, ANYTHING if spec.empty_lse == "undefined" else 0.0, allowed / unit))
-
-
-def _summed_to(shape: tuple[int, ...], per_head: Array) -> Array:
-    """Sums a gradient over the query heads of a group, and over broadcast axes."""
-    if shape == per_head.shape:
-        return per_head
-    full = (1,) * (4 - len(shape)) + shape
-    grouped = per_head.reshape(len(per_head), full[1], -1, *per_head.shape[2:]).sum(2)
-    return grouped.sum(tuple(axis for axis in range(4) if full[axis] == 1), keepdims=True).reshape(shape)
 
 
 def _on_all_rows(name: str, judged: Range, call: Call) -> Range:

@@ -37,7 +37,7 @@ def present(call: Call, spec: Spec) -> Request:
         _share_packed(arguments, tensors)
     grads = call.case.grads if "dout" in call else ()
     written = ("k", "v") if "k_new" in call else ()
-    return Request(arguments, options, grads, written, call.case.mode, call.case.seed)
+    return Request(arguments, options, grads, written, call.case.mode, call.case.seed, call.case.forward_between)
 
 
 def _placed(name: str, tensor: Tensor, spec: Spec) -> Argument:

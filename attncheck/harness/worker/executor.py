@@ -138,6 +138,12 @@ class Executor:
         out = outputs["out"]
         result.differentiable = out.grad_fn is not None
         if request.grads and result.differentiable and out.shape == tensors["dout"].shape:
+            if request.forward_between:
+                before = out.detach().clone()
+                others = ((tensors[name].detach().contiguous() * -0.5).requires_grad_() for name in "qkv")
+                self.function(*others, **keywords, **request.options)
+                if not _same_bits(out, before):  # a fault of its own, which `reused` reports
+                    raise NotImplementedError("a second forward call overwrites the output that backward needs")
             # The hook hands backward our dout, strides and all, without grad_outputs' import of sympy.
             view = out.view_as(out)
             view.register_hook(lambda _: tensors["dout"].to(out.dtype))

@@ -44,8 +44,9 @@ def main(control_descriptor: int) -> None:
         child = os.fork()
         if not child:
             control.close()
+            connection = Connection(descriptors[0])  # open until the exit, or the parent's kill would hide the status
             try:
-                _serve(Connection(descriptors[0]))
+                _serve(connection)
             except EOFError:
                 pass
             except BaseException:

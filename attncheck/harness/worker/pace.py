@@ -8,6 +8,10 @@ from attncheck.harness.case import Case
 Size = tuple[int, ...]
 
 
+def is_large(case: Case) -> bool:
+    return max(case.scores, case.elements) >= 2**15
+
+
 def _size(case: Case) -> Size:
     """Each factor that time may grow with, as a power of two."""
     factors = (case.batch * len(case.sequences or "1"), case.q_heads, case.q_len // 4, case.kv_len // 4)
@@ -44,7 +48,7 @@ class Pace:
     def may_only_be_slow(self, case: Case) -> bool:
         """A large case, far past any that has finished, cannot be told from a hang: time may grow faster than size."""
         size, finished = _size(case), self.fastest.get(_path(case), {})
-        return max(case.scores, case.elements) >= 2**15 and all(_growth(seen, size) > 16 for seen in finished)
+        return is_large(case) and all(_growth(seen, size) > 16 for seen in finished)
 
     def estimate(self, case: Case) -> float:
         return min(self._estimates(case), default=0.0)

@@ -12,12 +12,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from attncheck.harness.call import Request, Result
 from attncheck.harness.contract import Description
 from attncheck.harness.errors import UsageError
 from attncheck.harness.worker.forkserver import send
 
 LOAD_SECONDS = 600.0
+MOST_GROWTH = 300 * 2**20  # bytes
+KILLED = "was killed by SIGKILL"  # what a system that is out of memory does
 
 # Hands over the attncheck folder alone: its parent folder may hold another torch.
 BOOTSTRAP = """
@@ -63,6 +67,9 @@ class Runner:
     def restart(self) -> None:
         pass
 
+    def shed_memory(self) -> None:
+        pass
+
     def close(self) -> None:
         sys.modules["torch"].set_rng_state(self.users_random_state)
 
@@ -81,6 +88,7 @@ class Worker(Runner):
         self.control, theirs = socket.socketpair()
         self.replies = self.control.makefile("rb")
         self.connection: Connection | None = None
+        self.settled_bytes = 0
         package = Path(__file__).parents[2] / "__init__.py"
         command = [target.python or sys.executable, "-u", "-c", BOOTSTRAP, str(package), str(theirs.fileno())]
         try:
@@ -124,6 +132,15 @@ class Worker(Runner):
         if self.connection:
             self._end_child()
 
+    def shed_memory(self) -> None:
+        """Libraries keep something for each shape, so a process that has grown since it was first asked is replaced."""
+        if self.connection:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                resident = psutil.Process(self.child).memory_info().rss
+                self.settled_bytes = self.settled_bytes or resident
+                if resident > self.settled_bytes + MOST_GROWTH:
+                    self._end_child()
+
     def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.server.pid, signal.SIGKILL)
@@ -136,7 +153,7 @@ class Worker(Runner):
         if self.connection:
             return
         ours, theirs = socket.socketpair()
-        self.connection = Connection(ours.detach())
+        self.connection, self.settled_bytes = Connection(ours.detach()), 0
         paths = [os.getcwd(), *([] if self.target.python else filter(None, sys.path))]
         try:
             with theirs:

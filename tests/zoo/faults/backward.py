@@ -178,3 +178,13 @@ class dv_laid_out_like_k(Kernel):
     def prepare(self, c):
         if c.k.is_contiguous() and not c.v.is_contiguous() and c.v.transpose(1, 2).is_contiguous():
             c.v = on_gradient(c.v, lambda dv: dv.transpose(1, 2).reshape(dv.shape))
+
+
+@fault(needs=("grads",))
+class backward_uses_latest_forwards_lse(Kernel):
+    """The LSE lives in a workspace that every call shares."""
+
+    def softmax(self, c, s):
+        p, lse = super().softmax(c, s)
+        own = self.workspace = zero_if_empty(lse.detach())
+        return on_gradient(p, lambda dp: dp * (own - self.workspace).exp()), lse

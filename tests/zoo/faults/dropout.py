@@ -4,7 +4,7 @@ import torch
 
 from ..kernel import BackwardOnly, Kernel
 from ..registry import fault
-from ..tensors import with_gradient_of
+from ..tensors import on_gradient, with_gradient_of
 
 
 @fault(cause="option_ignored", needs=("dropout",))
@@ -101,3 +101,23 @@ class backward_scales_dropout_by_p(BackwardOnly):
 class dq_and_dk_ignore_dropout(Kernel):
     def dropout(self, c, p):
         return with_gradient_of(super().dropout(c, p), p)
+
+
+@fault(needs=("dropout", "return_lse"))
+class lse_sums_only_kept_weights(Kernel):
+    def attend(self, c, s, v):
+        out, lse = super().attend(c, s, v)
+        return out, s.masked_fill(~self.kept(c), -torch.inf).logsumexp(-1, keepdim=True) if c.dropout_p else lse
+
+
+@fault(needs=("dropout", "grads", "group"))
+class backward_shares_dropout_mask_in_a_group(BackwardOnly):
+    def kept(self, c):
+        return super().kept(c)[:, self.kv_head(c) * c.group]
+
+
+@fault(needs=("dropout", "grads", "bias"))
+class dbias_lacks_dropout_scale(Kernel):
+    def prepare(self, c):
+        if c.bias is not None:
+            c.bias = on_gradient(c.bias, lambda dbias: dbias * (1 - c.dropout_p))
