@@ -45,6 +45,7 @@ def written(backends, tmp_path):
         "backward_shares_dropout_mask_in_a_group",
         "backward_uses_latest_forwards_lse",
         "dropout_mask_shared_by_heads",
+        "keys_cached_by_identity",
         "q_scaled_in_place",
         "output_buffer_reused",
         "output_aliases_v_for_one_key",

@@ -17,6 +17,7 @@ CAUGHT_BY = {
     "linearity": "nan_after_16_hidden_keys",
     "future_perturbation": "causal_sees_next_key",
     "padding_isolation": "kv_lens_inclusive",
+    "hidden_key_isolation": "mask_subtracts_1e4",
     "mask_polarity": "mask_inverted",
     "causal_alignment": "causal_top_left",
     "fully_masked_rows": "empty_rows_nan",

@@ -86,7 +86,8 @@ class Request(NamedTuple):
     written: tuple[str, ...]  # the caches that the call appends to
     mode: str
     seed: int
-    forward_between: bool
+    refilled: bool
+    between: dict[str, Any] | None  # the options of another forward call, to make before backward
     first: bool = True  # no earlier output is being watched
     trace: bool = False
 

@@ -9,10 +9,11 @@ Dtype = Literal["float32", "float16", "bfloat16", "float64"]
 Storage = Literal["int8", "float8_e4m3fn"]
 Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "falling", "spike", "needle", "last_wins"]
 Values = Literal["normal", "one_hot", "index", "ones", "shifted", "tiny", "huge"]
-Upstream = Literal["normal", "ones", "one_column", "one_row"]
+Upstream = Literal["normal", "ones", "one_column", "one_row", "tiny", "huge"]
 Pattern = Literal[
-    "random", "last_only", "ends", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none"
-]
+    "random", "last_only", "ends", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none",
+    "pinholes", "documents",
+]  # fmt: skip
 MaskShape = Literal[
     "bhqk", "b1qk", "1hqk", "11qk", "b11k", "bh1k", "1h1k", "111k", "hqk", "qk", "1k", "k", "bhq1", "q1"
 ]
@@ -68,7 +69,7 @@ class Case:
     return_lse: bool = False
     mask: Pattern | None = None
     mask_shape: MaskShape = "bhqk"
-    bias: Literal["normal", "zero", "large", "shifted", "sentinel"] | None = None
+    bias: Literal["normal", "fine", "zero", "large", "shifted", "sentinel"] | None = None
     bias_holes: Pattern | None = None
     bias_shape: MaskShape = "bhqk"
     bias_float32: bool = False
@@ -90,6 +91,7 @@ class Case:
 
     grads: tuple[Literal["q", "k", "v", "bias"], ...] = ()
     forward_between: bool = False  # another forward call comes before the backward one, as in any deep network
+    refilled: bool = False  # the same q, k and v objects were passed just before, holding other values
     mode: Literal["default", "no_grad", "inference_mode"] = "default"
 
     logits: Logits = "normal"

@@ -18,6 +18,11 @@ from attncheck.harness.trial import Trial, invariant
 READOUT = {"values": "one_hot", "v_layout": "contiguous"}
 NOT_NOW = ["offset", "nan_slots"]
 FALSE_ALARM_ODDS = 1e-12  # for each statistical test
+ROUNDED_RATE = 1 / 128
+FEWEST_PAIRS = 500
+ROLES = ("batch rows", "heads", "queries", "keys")
+# A one-hot V shows as many keys as it has columns. The last two have room for masks that repeat with a tile.
+SIZES = ((2, 32, 64), (2, 32, 64), (1, 16, 256), (1, 256, 32))
 
 
 @invariant(supported=lambda s: "dropout_p" in s.keywords, weight=0.2)
@@ -45,9 +50,19 @@ def dropout_scaling(t: Trial) -> None:
     t.claim("the same seed drops other weights", 0.0, 2 * allowed, measure="change")
 
 
-def _tolerance(count: int) -> float:
-    """Hoeffding's inequality, and room for a rate rounded to 8 bits."""
-    return math.sqrt(math.log(2 / FALSE_ALARM_ODDS) / (2 * count)) + 1 / 128
+def _tolerance(share: float, count: float, tests: int = 1) -> float:
+    """Bernstein's inequality for the worst of `tests` means, and room for a rate rounded to 8 bits."""
+    exponent = math.log(2 * tests / FALSE_ALARM_ODDS)
+    return math.sqrt(2 * (share * (1 - share) + ROUNDED_RATE) * exponent / count) + exponent / count + ROUNDED_RATE
+
+
+def _likeliest_repeat(centred: Array, counted: Array) -> tuple[int, ...]:
+    """The shift, along all four axes at once, under which a mask is most like itself."""
+    axes = (0, 1, 2, 3)
+    likeness, pairs = (np.fft.irfftn(abs(np.fft.rfftn(x)) ** 2, x.shape, axes) for x in (centred * counted, counted))
+    likeness[0, 0, 0, 0] = 0
+    best = np.argmax((likeness / np.sqrt(pairs.clip(FEWEST_PAIRS))).round(6))
+    return tuple(map(int, np.unravel_index(best, counted.shape)))
 
 
 @invariant(
@@ -58,34 +73,33 @@ def _tolerance(count: int) -> float:
 )
 def dropout_rate(t: Trial) -> None:
     """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
-    sizes = {"batch": 2, "q_len": 32, "kv_len": 64, "head_dim": 64}
-    large = fit(
-        t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()}), t.spec
-    )
+    batch, q_len, kv_len = SIZES[t.case.seed % len(SIZES)]
+    sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "head_dim": kv_len}
+    large = t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()})
     call = build(fit(large.edit(kv_heads=min(2, large.kv_heads), group=min(2, large.group)), t.spec), t.spec)
     value, allowed = _if_kept(t, call)
     counted, p = value > 2 * allowed, t.case.dropout_p
-    if counted.sum() < 500:
+    if counted.sum() < FEWEST_PAIRS:
         t.skip("too few visible weights for a statistical test")
-    t.run(call)
+    dropped = t.run(call)["out"] == 0
     says = "the share of dropped weights is not p"
-    t.claim(says, p, _tolerance(counted.sum()), measure="dropped_share", counted=counted)
+    t.claim(says, p, _tolerance(p, counted.sum()), measure="dropped_share", counted=counted)
 
-    def independent(of: str, first: Array, second: Array, back: int = 0) -> None:
-        both = counted.ravel()[first.ravel()] & counted.ravel()[second.ravel()]
-        if both.sum() >= 250:
-            pairs = {"first": first.ravel()[both], "second": second.ravel()[both], "back": np.array(back)}
-            says, share = f"the dropout mask repeats across {of}", p * p + (1 - p) ** 2
-            t.claim(says, share, _tolerance(both.sum()), measure="same_fate_share", **pairs)
+    index, share = np.arange(counted.size).reshape(counted.shape), p * p + (1 - p) ** 2
 
-    index = np.arange(counted.size).reshape(counted.shape)
-    for axis, role in enumerate(("batch rows", "heads", "queries", "keys")):
-        for distance in (1, 16, 32, 64):
-            along = np.arange(index.shape[axis] - distance)
-            along = along[along // distance % 2 == 0]  # disjoint pairs
-            independent(role, index.take(along, axis), index.take(along + distance, axis))
+    def independent(of: str, partner: Array, back: int = 0) -> None:
+        both = counted & counted.ravel()[partner]
+        if both.sum() >= FEWEST_PAIRS:
+            pairs = {"first": index[both], "second": partner[both], "back": np.array(back)}
+            # Each weight is in two pairs at most, so the pairs fall into three sets of independent ones.
+            allowed = _tolerance(share, both.sum() / 3, counted.size) + ROUNDED_RATE
+            t.claim(f"the dropout mask repeats across {of}", share, allowed, measure="same_fate_share", **pairs)
+
+    if any(shift := _likeliest_repeat(dropped - p, counted)):
+        role = next(role for role, distance in zip(ROLES, shift, strict=True) if distance)
+        independent(role, np.roll(index, shift, (0, 1, 2, 3)))
     t.run(replace(call, case=call.case.edit(seed=call.case.seed + 1)))
-    independent("seeds", index, index, back=1)
+    independent("seeds", index, back=1)
 
 
 @invariant(

@@ -37,7 +37,7 @@ def no_history(t: Trial) -> None:
         "scale": case.scale and case.scale * 2,
         "softcap": case.softcap and case.softcap * 2,
         "window": case.window and tuple(side if side is None else side // 2 or side + 1 for side in case.window),
-        "kv_lens": case.kv_lens and tuple(n // 2 + 1 for n in case.kv_lens),
+        "kv_lens": case.kv_lens and (case.kv_lens[::-1] if case.seed % 2 else tuple(n // 2 + 1 for n in case.kv_lens)),
     }
     options = [name for name in ("causal", "scale", "window", "softcap", "kv_lens", "alibi") if case.has(name)]
     siblings = [case.without(name) for name in options] + [case.edit(**other_values)] * 6

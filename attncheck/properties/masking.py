@@ -6,6 +6,7 @@ from attncheck.harness.call import Call
 from attncheck.harness.dtypes import Array
 from attncheck.harness.generation.values import edge, junk
 from attncheck.harness.oracle.geometry import locate
+from attncheck.harness.oracle.problem import unfold
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
 
 HIDING = ["mask", "bias", "kv_lens", "key_mask", "causal", "window"]
@@ -14,9 +15,11 @@ SHARED_MEMORY = ["k_layout", "v_layout"]
 
 def _with_loud_keys(t: Trial, loud: Array) -> Call:
     """Values are 0 but on the `loud` keys, so a query that sees none of those must give exactly 0."""
-    k, v = t.call["k"], t.call["v"]
-    quiet_keys = t.case.offset or t.case.logits == "sharp" or t.spec.approximate
-    k = k if quiet_keys else np.where(loud, junk(t.rng, *k.shape), k)
+    k, v, case = t.call["k"], t.call["v"], t.case
+    quiet_keys = case.offset or case.logits == "sharp" or t.spec.approximate
+    # Scores of 1e5 get through a mask that only subtracts 1e4. A cache's tail stays within the contract's 100.
+    gain = 2**10 if case.seed % 2 and case.dtype != "float16" and not case.kv_lens else 1
+    k = k if quiet_keys else np.where(loud, junk(t.rng, *k.shape) * gain, k)
     return t.call.changed(k=k, v=np.where(loud, junk(t.rng, *v.shape), 0.0))
 
 
@@ -36,6 +39,16 @@ def padding_isolation(t: Trial) -> None:
     if "key_mask" in t.call:
         real &= t.call["key_mask"]
     t.run(_with_loud_keys(t, ~real[:, None, :, None]))
+
+
+@invariant(any_of=["mask", "bias", "window"], without=[*PACKED_OR_CACHED, *SHARED_MEMORY, "grads", "nan_slots"])
+def hidden_key_isolation(t: Trial) -> None:
+    """A key that a mask, a bias or a window hides from a query has weight exactly 0, however high it scores."""
+    visible = unfold(t.call, t.spec).visible
+    hidden = ~visible[:, :1, t.rng.integers(visible.shape[2])]
+    if not hidden.any():
+        t.skip("the case hides no key from the chosen query")
+    t.run(_with_loud_keys(t, hidden[..., None]))
 
 
 @invariant(uses=["mask"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"])

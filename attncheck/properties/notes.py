@@ -2,27 +2,21 @@
 
 import numpy as np
 
+from attncheck.harness.case import PLAIN
 from attncheck.harness.dtypes import FORMATS
 from attncheck.harness.evidence import Declined, Failed
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.values import one_hot
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
 
-# A note is about one thing, so its cases have little else.
-BARE = [*PACKED_OR_CACHED, "offset", "logits", "values", "scale", "softcap", "sinks", "alibi", "window"]
-BARE += [
-    "return_lse",
-    "empty_rows",
-    "mode",
-    "nan_slots",
-    "bias_float32",
-    "bias_holes",
-    "dout_layout",
-    "forward_between",
-]
-BARE += ["q_layout", "k_layout", "v_layout", "mask_layout", "bias_layout", "mask_shape", "bias_shape"]
-NO_OTHER_MASK = ["mask", "key_mask", "kv_lens"]
+IN_EVERY_CASE = ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "dtype", "variant", "seed")
+HIDING_KEYS = ["mask", "key_mask", "kv_lens"]
 RARELY = 0.25
+
+
+def _all_but(*kept: str) -> list[str]:
+    """A note is about one thing, so its cases have little else."""
+    return [name for name in PLAIN if name not in (*IN_EVERY_CASE, *kept)]
 
 
 def _lowest(t: Trial) -> float:
@@ -32,7 +26,7 @@ def _lowest(t: Trial) -> float:
 @invariant(
     uses=["bias"],
     fixes={"bias": "zero", "upstream": "ones"},
-    without=[*BARE, *NO_OTHER_MASK, "causal", "group"],
+    without=[*_all_but("bias", "grads", "upstream", "v_dim"), "group"],
     when=lambda c: c.kv_len > 1 and c.scores < 4096,
     note=True,
     weight=RARELY,
@@ -51,7 +45,7 @@ def sentinel_rows(t: Trial) -> None:
 @invariant(
     uses=["bias", "causal"],
     fixes={"bias": "zero"},
-    without=[*BARE, *NO_OTHER_MASK, "grads"],
+    without=_all_but("bias", "causal", "v_dim"),
     when=lambda c: 1 < c.q_len == c.kv_len,
     note=True,
     weight=RARELY,
@@ -66,7 +60,11 @@ def sentinel_padding(t: Trial) -> None:
 
 
 @invariant(
-    any_of=NO_OTHER_MASK, without=[*BARE, "grads", "bias"], when=lambda c: c.scores < 4096, note=True, weight=RARELY
+    any_of=HIDING_KEYS,
+    without=_all_but(*HIDING_KEYS, "causal", "v_dim"),
+    when=lambda c: c.scores < 4096,
+    note=True,
+    weight=RARELY,
 )
 def masked_nan(t: Trial) -> None:
     """NaN in a key and value that no query sees stays out of the output."""
@@ -80,7 +78,7 @@ def masked_nan(t: Trial) -> None:
 
 @invariant(
     fixes={"dtype": "float16", "offset": 1e5},
-    without=[*(name for name in BARE if name != "offset"), *NO_OTHER_MASK, "grads", "bias"],
+    without=_all_but("offset", "causal", "v_dim"),
     supported=lambda s: "float16" in s.dtypes and not s.float32_scores and not s.approximate,
     when=lambda c: c.head_dim <= 256,
     note=True,
@@ -103,7 +101,7 @@ def determinism(t: Trial) -> None:
 
 @invariant(
     fixes={"batch": 1, "kv_heads": 2, "group": 1},
-    without=[*BARE, *NO_OTHER_MASK, "grads", "bias", "causal", "v_dim"],
+    without=_all_but(),
     when=lambda c: c.head_dim > 1 and c.kv_len > 1,
     note=True,
     weight=0,

@@ -75,7 +75,10 @@ class _Writer:
             for name, argument in request.arguments.items()
         }
         keywords = [f"{name}={name}" for name in tensors if name not in ("q", "k", "v", "dout")]
-        keywords += [f"{name}={value!r}" for name, value in request.options.items()]
+
+        def arguments(inputs: str, options: dict[str, Any]) -> str:
+            return ", ".join([inputs, *keywords, *(f"{name}={value!r}" for name, value in options.items())])
+
         returned = ["out", *(["lse"] * bool(request.options.get("return_lse")))]
         outputs = {name: name for name in (*returned, *request.written)}
         outputs |= {f"d{name}": f"gradient({name})" for name in request.grads}
@@ -84,11 +87,12 @@ class _Writer:
         return {
             "tensors": tensors,
             "returned": ", ".join(returned),
-            "arguments": ", ".join(["q", "k", "v", *keywords]),
+            "arguments": arguments("q, k, v", request.options),
             "mode": request.mode,
             "seed": request.seed if request.options.get("dropout_p") else None,
             "backward": bool(request.grads),
-            "between": request.forward_between and ", ".join(["*others", *keywords]),
+            "between": request.between is not None and arguments("*others", request.between),
+            "refilled": request.refilled,
             "outputs": outputs,
             "watched": [name for name in tensors if name not in request.written],
         }

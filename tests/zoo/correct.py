@@ -171,6 +171,17 @@ class SimulatedGPU(FlashBackward):
         return truncating_matmul(out, rounded(weights, c.dtype), v)
 
 
+class CachesKeys(Kernel):
+    """Keeps the converted keys for as long as the tensor is the same one, and unchanged."""
+
+    latest = (None, None, None)
+
+    def keys(self, c):
+        if self.latest[0] is not c.k or self.latest[1] != c.k._version or c.k.requires_grad:
+            self.latest = c.k, c.k._version, super().keys(c)
+        return self.latest[2]
+
+
 def _through_int8(x):
     x = x.detach().float()
     step = (x.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
@@ -197,6 +208,7 @@ CORRECT: dict[str, Callable] = {
     "prescaled_q": PrescaledQ(),
     "float64_inside": Float64Inside(),
     "flash_backward": FlashBackward(),
+    "caches_keys": CachesKeys(),
     "simulated_gpu": SimulatedGPU(),
 }
 QUANTISED: dict[str, Callable] = {f.__name__: f for f in (int8_inside, int8_inside_causal_ignored)}

@@ -29,6 +29,7 @@ WORDS = {
     "v_dim": "when v has another head dim",
     "grads": "when inputs need gradients",
     "forward_between": "when another forward call comes before backward",
+    "refilled": "when the same tensors come again with new values",
     "sequences": "with cu_seqlens",
     "page_size": "with block_table",
     "append": "with k_new",

@@ -22,7 +22,7 @@ SIMPLEST: dict[str, tuple[Any, ...]] = {
     "dropout_p": (0.5,),
     "offset": (16.0, -16.0, 100.0, -100.0, -200.0),
     "mask": ("all", "last_only", "ends", "none", "triangle", "random"),
-    "bias": ("zero", "normal"),
+    "bias": ("zero", "normal", "fine"),
     "bias_holes": ("last_only", "ends", "none", "triangle", "random"),
     "key_mask": ("right", "left"),
     "rotary": ("halves",),

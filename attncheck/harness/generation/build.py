@@ -41,7 +41,7 @@ def build(case: Case, spec: Spec, overflow: bool = False) -> Call:
         add("alibi_slopes", 2.0 ** -((rng.permutation(case.q_heads) + rng.integers(8)) % 16 / 2), "float32")
     if case.sinks:
         centre = {"normal": 0, "high": 96 if case.seed % 2 else 8, "low": -96}[case.sinks]
-        add("sinks", values.eighths(rng, case.q_heads) + centre, "float32")
+        add("sinks", values.normal(rng, case.q_heads) + centre, "float32")
     rows = _sampled_rows(case, rng)
     if case.grads:
         dout = values.upstream(case, rng)
@@ -103,7 +103,7 @@ def _masks(call: Call, spec: Spec, rng: Generator) -> dict[str, Tensor]:
         tensors["key_mask"] = Tensor(kept["key_mask"][:, 0, 0], "bool", case.mask_layout)
     if case.bias:
         shape, size = kept["bias"].shape, {"normal": 1, "shifted": 1, "large": 8}.get(case.bias, 0)
-        finite = values.eighths(rng, *shape) * size + 0.0
+        finite = values.normal(rng, *shape) if case.bias == "fine" else values.eighths(rng, *shape) * size + 0.0
         if case.bias == "shifted":
             finite += rng.choice([-128, -16, 16, 128], size=(*shape[:-1], 1))
         finite = conform(finite, case.bias_layout)

@@ -27,7 +27,7 @@ def trimmed(case: Case, spec: Spec, choose: Chooser, largest: float) -> Case:
         "batch": case.batch / 2,
         "kv_heads": case.kv_heads / 2,
         "group": case.group / 2,
-        "head_dim": case.head_dim / 24,
+        "head_dim": max(case.head_dim, case.out_dim) / 24,
     }
     spared = choose.pick("spared", extremes)
     rare = extremes[spared] > 100  # seldom drawn, so worth its price when it is
@@ -39,6 +39,7 @@ def trimmed(case: Case, spec: Spec, choose: Chooser, largest: float) -> Case:
     at = choose.pick("cut_lengths_at", {0: 1, 2: 1, 5: 2, 8: 3})
     order = [*cuts[:at], *lengths[:6], *cuts[at:], *lengths[6:]]
     kept = {"q_len", "kv_len"} if square and "_len" in spared else {spared}
+    kept |= {"v_dim"} if spared == "head_dim" else set()
     order = [cut for cut in order if cut[0] not in kept] + [(spared, most) for most in (513, 129, 65) if not rare]
     for name, most in order:
         if cost(fit(case, spec) if spec.head_dims or spec.equal_lengths else case) <= allowance:

@@ -187,5 +187,7 @@ def _fit_layouts(f: Fields, spec: Spec) -> None:
         unfit = (layout == "huge_stride" and (f["grads"] or cached)) or (in_cache and layout in ALIASED)
         if unfit or layout not in allowed:
             _drop(f, name)
+    if f["append"] or f["storage"] or any(f[name] in ALIASED for name in LAYOUT_FIELDS[:3]):
+        _drop(f, "refilled")  # it negates q, k and v in place
     if not (f["mask"] or f["key_mask"]):
         _drop(f, "mask_layout")

@@ -19,6 +19,11 @@ def pattern(name: str, shape: tuple[int, ...], rng: Generator) -> Array:
     rows, keys = np.arange(full[2])[:, None], np.arange(full[3])
     if name in ("random", "sparse"):
         kept = rng.random(full, dtype=np.float32) < (0.6 if name == "random" else min(0.5, 2 / full[3]))
+    elif name == "pinholes":
+        kept = rng.random(full, dtype=np.float32) >= min(0.25, 2 / min(full[2], 64) / min(full[3], 64))
+    elif name == "documents":
+        starts = np.sort([edge(rng, full[3]) for _ in range(3)])
+        kept = starts.searchsorted(keys, "right") == starts.searchsorted(rows + full[3] - full[2], "right")
     elif name in ("prefix", "suffix"):
         cuts = np.array([edge(rng, full[3]) for _ in range(3)])[rng.integers(3, size=(*full[:3], 1))]
         kept = keys >= cuts if name == "prefix" else keys <= cuts

@@ -26,14 +26,14 @@ GRADS = {("q", "k", "v", "bias"): 8, ("q", "k", "v"): 2} | _evenly(
 OPTIONS: dict[str, Weights] = {
     "causal": {True: 1},
     "scale": _evenly([1.0, 0.5, 0.125, 0.3, 0.02, 2.0, 0.0, -1.0, -0.25]),
-    "softcap": _evenly([1.0, 2.5, 10.0, 50.0]),
+    "softcap": _evenly([1.0, 0.3, 2.5, 10.0, 50.0]),
     "alibi": {True: 1},
     "sinks": {"normal": 3, "high": 1, "low": 1},
-    "dropout_p": _evenly([0.5, 0.25, 0.1, 0.75]),
+    "dropout_p": {0.5: 1.5, 0.25: 1, 0.1: 1, 0.75: 1, 0.02: 0.5},
     "return_lse": {True: 1},
     "mask": PATTERNS,
     "mask_shape": _evenly(get_args(MaskShape)[1:]),
-    "bias": {"normal": 4, "zero": 1, "large": 1, "shifted": 0.5, "sentinel": 1},
+    "bias": {"normal": 2, "fine": 2.5, "zero": 1, "large": 1, "shifted": 0.5, "sentinel": 1},
     "bias_holes": PATTERNS,
     "bias_shape": _evenly(get_args(MaskShape)[1:]),
     "bias_float32": {True: 1},
@@ -47,6 +47,7 @@ OPTIONS: dict[str, Weights] = {
     "nan_slots": {True: 1},
     "grads": GRADS,
     "forward_between": {True: 1},
+    "refilled": {True: 1},
     "mode": _evenly(["no_grad", "inference_mode"]),
     "logits": _evenly(get_args(Logits)[1:-1], zero=2, needle=2),  # the last is a needle's simplest form
     "offset": {100.0: 2, -100.0: 4, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
@@ -55,18 +56,19 @@ OPTIONS: dict[str, Weights] = {
     **dict.fromkeys(LAYOUT_FIELDS, LAYOUTS),
 }
 # How often a field is on, as a multiple of the case's density of features.
-OFTEN = {"causal": 1.5, "grads": 1.4, "logits": 1.4, "empty_rows": 1.5, "mode": 0.6, "offset": 1.3}
+OFTEN = {"causal": 1.5, "grads": 1.4, "logits": 1.4, "empty_rows": 1.5, "mode": 0.6, "refilled": 0.15, "offset": 1.3}
 OFTEN |= dict.fromkeys(("mask_shape", "bias_shape", "bias_holes", "shared_prefix", "rotary_partial"), 2)
 OFTEN |= {"q_layout": 0.8, "k_layout": 1.1, "v_layout": 0.7} | {"nan_slots": 4, "dropout_p": 0}
 CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "storage")
 
 TINY: Weights = {1: 2, 2: 1.5, 3: 1.5, 4: 1, 5: 1, 6: 0.5, 7: 0.5}
-TILE_EDGES: Weights = {8: 2, 16: 3, 32: 3.5, 48: 1, 64: 7, 96: 1, 128: 4.5, 160: 0.3, 192: 1.5, 256: 2.5, 320: 0.3}
+TILE_EDGES: Weights = {8: 2, 16: 3, 32: 3.5, 48: 1, 64: 7, 96: 1, 128: 4.5, 160: 0.3, 192: 2.5, 256: 2.5, 320: 0.5}
 TILE_EDGES |= {384: 0.5, 512: 1.5, 768: 0.3, 1024: 0.8, 2048: 0.5, 4096: 0.3, 8192: 0.1}
 LONG: Weights = {16384: 0.05, 32768: 0.15, 65536: 0.25}
+WIDE_WINDOWS: Weights = {2**8: 1, 2**12: 1, 2**15: 1, 2**16: 1, 2**17: 1}  # as models have, on a short prompt
 HEAD_DIMS: Weights = {1: 2, 2: 3, 3: 2, 4: 4, 5: 1, 7: 1, 8: 6, 12: 1, 16: 6, 20: 1, 24: 1, 32: 3, 33: 0.7}
 HEAD_DIMS |= {40: 1, 48: 0.7, 59: 0.3, 64: 3, 65: 0.3, 72: 0.5, 80: 0.7, 96: 0.7, 111: 0.3, 128: 1.5}
-HEAD_DIMS |= {160: 0.4, 192: 0.4, 203: 0.2, 256: 0.6, 320: 0.1, 512: 0.15}
+HEAD_DIMS |= {160: 0.4, 192: 0.4, 203: 0.2, 256: 0.6, 320: 0.1, 512: 0.15, 576: 0.1}
 BATCHES: Weights = {1: 50, 2: 30, 3: 10, 4: 3, 5: 2, 9: 1, 17: 0.7, 33: 0.5, 65: 0.5, 257: 0.5, 65537: 0.15}
 KV_HEADS: Weights = {1: 45, 2: 32, 3: 10, 4: 5, 5: 2, 8: 2, 12: 1, 17: 0.7, 33: 0.5, 65: 0.4, 300: 0.4}
 GROUPS: Weights = {1: 50, 2: 20, 3: 12, 4: 6, 5: 2, 6: 2, 7: 2, 8: 3, 16: 1, 33: 0.4}
@@ -122,7 +124,7 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
     late: dict[str, Any] = {}
     if on("window"):
         sides = choose.pick("window_sides", {"left": 4, "both": 4, "right": 1})
-        left, right = (_reach(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
+        left, right = (_window_side(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
         late["window"] = (None if sides == "right" else left, None if sides == "left" else right)
     if on("kv_lens") or family == "cache":
         late["kv_lens"] = tuple(_up_to(choose, f"kv_lens{b}", case.kv_len) for b in range(min(case.batch, 4)))
@@ -165,8 +167,11 @@ def _sizes(choose: Chooser, spec: Spec, plural: Collection[str | None]) -> dict[
         "q_len": q_len,
         "kv_len": kv_len,
         "head_dim": choose.pick("head_dim", dims),
-        "v_dim": choose.pick("v_dim", dims) if choose.chance("other_v_dim", 0.2) else None,
     }
+    if choose.chance("other_v_dim", 0.25):
+        # Latent attention's v is the power of two below k's head dim, which adds a rotary part to it.
+        below = 1 << max(0, (sizes["head_dim"] - 1).bit_length() - 1)
+        sizes["v_dim"] = below if choose.chance("latent", 0.35) else choose.pick("v_dim", dims)
     if spec.compiles:  # each new shape costs a compile
         q_len, kv_len = choose.pick("shape", {(5, 5): 1, (3, 131): 1, (129, 129): 1})
         sizes = {"batch": 2, "kv_heads": 2, "group": 2, "q_len": q_len, "kv_len": kv_len, "head_dim": 16}
@@ -179,6 +184,14 @@ def _reach(choose: Chooser, name: str, length: int) -> int:
     options = {edge: weight * (1 + 2 * (4 * edge >= length)) for edge, weight in LENGTHS.items() if edge <= length}
     edge = choose.pick(name, {0: 4, length: 1} | options)
     return int(edge + (choose.pick(f"{name}_near", {0: 2, -1: 2, 1: 1}) if edge >= 8 else 0))
+
+
+def _window_side(choose: Chooser, name: str, length: int) -> int:
+    return (
+        choose.pick(f"{name}_wide", WIDE_WINDOWS)
+        if choose.chance(f"{name}_wide", 0.06)
+        else _reach(choose, name, length)
+    )
 
 
 def _up_to(choose: Chooser, name: str, length: int) -> int:

@@ -9,6 +9,7 @@ from attncheck.harness.case import Case
 from attncheck.harness.dtypes import FORMATS, Array
 
 JUNK = 100.0
+PAST_FLOAT16 = {"tiny": 2.0**-26, "huge": 2.0**20}
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -87,7 +88,7 @@ def values(case: Case, rng: Generator) -> Array:
     v = normal(rng, *shape)
     if case.values == "shifted":
         return v + 16
-    return v * {"tiny": 2.0**-12, "huge": 16 if case.dtype == "float16" else 2.0**20}.get(case.values, 1)
+    return v * ({"tiny": 2.0**-12, "huge": 16} if case.dtype == "float16" else PAST_FLOAT16).get(case.values, 1)
 
 
 def one_hot(shape: tuple[int, ...], start: int) -> Array:
@@ -104,7 +105,7 @@ def upstream(case: Case, rng: Generator) -> Array:
         return dout * (np.arange(case.out_dim) == edge(rng, case.out_dim))
     if case.upstream == "one_row":
         return dout * (np.arange(case.q_len) == edge(rng, case.q_len))[:, None]
-    return dout
+    return dout if case.dtype == "float16" else dout * PAST_FLOAT16.get(case.upstream, 1)
 
 
 def junk(rng: Generator, *shape: int) -> Array:

@@ -37,7 +37,18 @@ def present(call: Call, spec: Spec) -> Request:
         _share_packed(arguments, tensors)
     grads = call.case.grads if "dout" in call else ()
     written = ("k", "v") if "k_new" in call else ()
-    return Request(arguments, options, grads, written, call.case.mode, call.case.seed, call.case.forward_between)
+    case = call.case
+    between = options | ({"scale": options["scale"] / 2} if options.get("scale") else {})
+    return Request(
+        arguments,
+        options,
+        grads,
+        written,
+        case.mode,
+        case.seed,
+        case.refilled,
+        between if case.forward_between else None,
+    )
 
 
 def _placed(name: str, tensor: Tensor, spec: Spec) -> Argument:

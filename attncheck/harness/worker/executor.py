@@ -27,6 +27,7 @@ from attncheck.harness.errors import UsageError
 from attncheck.harness.worker.source import standalone_source
 
 LARGEST_WATCHED = 2**30  # elements; a larger buffer only spreads a few rows apart, and stays untouched
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 KERNEL_NAME = re.compile(r"::.*(attention|attn|flash)", re.IGNORECASE)
 
 
@@ -122,12 +123,21 @@ class Executor:
 
     def _invoke(self, request: Request, tensors: dict[str, Any], result: Result) -> dict[str, torch.Tensor]:
         keywords = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v", "dout")}
+        inputs = [tensors[name] for name in "qkv"]
+
+        def forward() -> Any:
+            with torch.enable_grad() if request.mode == "default" else getattr(torch, request.mode)():
+                return self.function(*inputs, **keywords, **request.options)
+
+        if request.refilled:
+            _negate(inputs)
+            forward()
+            _negate(inputs)
         if self.device.type == "cpu":  # torch.manual_seed visits every other kind of device, slowly
             torch.default_generator.manual_seed(request.seed)
         else:
             torch.manual_seed(request.seed)
-        with torch.enable_grad() if request.mode == "default" else getattr(torch, request.mode)():
-            returned = self.function(tensors["q"], tensors["k"], tensors["v"], **keywords, **request.options)
+        returned = forward()
         names = ("out", "lse") if request.options.get("return_lse") else ("out",)
         parts = returned if len(names) == 2 and isinstance(returned, (tuple, list)) else (returned,)
         if len(parts) != len(names) or not all(isinstance(part, torch.Tensor) for part in parts):
@@ -138,10 +148,10 @@ class Executor:
         out = outputs["out"]
         result.differentiable = out.grad_fn is not None
         if request.grads and result.differentiable and out.shape == tensors["dout"].shape:
-            if request.forward_between:
+            if request.between is not None:
                 before = out.detach().clone()
-                others = ((tensors[name].detach().contiguous() * -0.5).requires_grad_() for name in "qkv")
-                self.function(*others, **keywords, **request.options)
+                others = ((x.detach().contiguous() * -0.5).requires_grad_() for x in inputs)
+                self.function(*others, **keywords, **request.between)
                 if not _same_bits(out, before):  # a fault of its own, which `reused` reports
                     raise NotImplementedError("a second forward call overwrites the output that backward needs")
             # The hook hands backward our dout, strides and all, without grad_outputs' import of sympy.
@@ -220,10 +230,17 @@ def _one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
+def _negate(tensors: list[torch.Tensor]) -> None:
+    """In place. It flips the sign bit, since arithmetic may change the other bits of a NaN."""
+    for tensor in tensors:
+        bits = tensor.detach().view(INTEGERS[tensor.element_size()])
+        bits ^= torch.iinfo(bits.dtype).min
+
+
 def _memory(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    bits = INTEGERS[a.element_size()]
     return a.shape == b.shape and torch.equal(a.detach().view(bits), b.view(bits))

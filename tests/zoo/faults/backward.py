@@ -188,3 +188,10 @@ class backward_uses_latest_forwards_lse(Kernel):
         p, lse = super().softmax(c, s)
         own = self.workspace = zero_if_empty(lse.detach())
         return on_gradient(p, lambda dp: dp * (own - self.workspace).exp()), lse
+
+
+@fault(needs=("grads", "scale"))
+class backward_uses_latest_forwards_scale(Kernel):
+    def queries(self, c):
+        own = self.latest = self.scale(c)
+        return on_gradient(super().queries(c), lambda dq: dq * (self.latest / own if own else 1))

@@ -121,3 +121,22 @@ class dbias_lacks_dropout_scale(Kernel):
     def prepare(self, c):
         if c.bias is not None:
             c.bias = on_gradient(c.bias, lambda dbias: dbias * (1 - c.dropout_p))
+
+
+@fault(needs=("dropout", "kv_len"), keys=129)
+class dropout_mask_repeats_every_128_keys(Kernel):
+    def kept(self, c):
+        return super().kept(c)[..., c.j % 128]
+
+
+@fault(needs=("dropout",))
+class dropout_counter_is_row_plus_column(Kernel):
+    def kept(self, c):
+        line = torch.rand(c.batch, c.heads, c.q_len + c.kv_len, device=c.q.device)
+        return line[..., c.i + c.j] >= c.dropout_p
+
+
+@fault(needs=("dropout",))
+class dropout_rate_rounded_down_to_5_bits(Kernel):
+    def kept(self, c):
+        return c.noise >= int(c.dropout_p * 32) / 32

@@ -136,3 +136,13 @@ class last_row_lost_one_call_in_three(Kernel):
         if next(self.calls) % 3 == 0:
             out = out.masked_fill(c.i == c.q_len - 1, 0)
         return super().store(c, out)
+
+
+@fault()
+class keys_cached_by_identity(Kernel):
+    latest = (None, None)
+
+    def keys(self, c):
+        if self.latest[0] is not c.k or c.k.requires_grad:
+            self.latest = c.k, super().keys(c)
+        return self.latest[1]

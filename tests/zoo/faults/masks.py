@@ -115,3 +115,12 @@ class kv_lens_from_first_batch_row(Kernel):
 class kv_lens_inclusive(Kernel):
     def in_cache(self, c):
         return c.j <= self.length(c)
+
+
+@fault(needs=("mask", "q_len", "kv_len"), keys=64)
+class mask_tile_taken_as_full_from_its_border(Kernel):
+    def prepare(self, c):
+        if c.mask is not None and c.mask.ndim > 1 and min(c.mask.shape[-2:]) >= 64:
+            c.mask = c.mask.clone(memory_format=torch.contiguous_format)
+            tile = c.mask[..., :64, :64]
+            tile |= (tile[..., ::63, :] & tile[..., ::63].mT).all(-1, keepdim=True).all(-2, keepdim=True)

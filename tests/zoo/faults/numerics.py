@@ -6,7 +6,7 @@ import torch
 
 from ..kernel import Kernel, row_max
 from ..registry import fault
-from ..tensors import rounded, with_gradient_of
+from ..tensors import on_gradient, rounded, with_gradient_of
 
 
 @fault(needs=("logits",))
@@ -43,6 +43,25 @@ class hidden_keys_score_minus_10000(Kernel):
     def hide(self, c, s):
         empty = row_max(super().hide(c, s)) == -inf
         return super().hide(c, s, fill=-1e4).masked_fill(empty, -inf)
+
+
+@fault()
+class mask_subtracts_1e4(Kernel):
+    def hide(self, c, s):
+        hidden = super().hide(c, s)
+        return torch.where(hidden == -inf, s - 1e4, s).masked_fill(row_max(hidden) == -inf, -inf)
+
+
+@fault(needs=("bias",))
+class bias_staged_in_float16(Kernel):
+    def add_bias(self, c, s):
+        return s + rounded(c.bias.float(), torch.float16)
+
+
+@fault(needs=("grads",))
+class upstream_gradient_staged_in_float16(Kernel):
+    def store(self, c, out):
+        return on_gradient(out.to(c.dtype), lambda dout: dout.half().to(c.dtype) if c.dtype == torch.bfloat16 else dout)
 
 
 @fault(needs=("logits",))

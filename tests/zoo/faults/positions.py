@@ -130,3 +130,9 @@ class alibi_slope_of_kv_head(Kernel):
     def prepare(self, c):
         if c.alibi_slopes is not None:
             c.alibi_slopes = c.alibi_slopes[self.kv_head(c)]
+
+
+@fault(needs=("window",))
+class window_stored_in_16_bits(Kernel):
+    def in_window(self, c, left, right):
+        return super().in_window(c, left and left % 2**16, right)

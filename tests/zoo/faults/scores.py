@@ -137,3 +137,16 @@ class sinks_soft_capped(Kernel):
     def prepare(self, c):
         if c.sinks is not None and c.softcap is not None:
             c.sinks = self.cap(c, c.sinks)
+
+
+@fault(cause="option_ignored", needs=("softcap",))
+class softcap_truncated_to_integer_when_tested(Kernel):
+    def cap(self, c, s):
+        return super().cap(c, s) if int(c.softcap) else s
+
+
+@fault(needs=("head_dim", "v_dim"))
+class scores_use_only_v_dims_when_latent(Kernel):
+    def logits(self, c, q, k):
+        width = c.v_dim if c.head_dim > c.v_dim >= 128 else None
+        return super().logits(c, q[..., :width], k[..., :width])
