@@ -33,6 +33,12 @@ def first_fault(subject, steps=4000):
         "empty_rows_average_values",
         "kv_lens_from_first_batch_row",
         "bias_added_before_scale",
+        "dq_scaled_twice",
+        "backward_causal_top_left",
+        "backward_ignores_window",
+        "softcap_derivative_missing",
+        "softmax_derivative_lacks_row_sum",
+        "dv_not_summed_over_group",
     ],
 )
 def test_a_known_mistake_is_named_once(backends, name):

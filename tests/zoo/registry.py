@@ -9,7 +9,7 @@ CAUSES = {
     "top_left_causal", "causal_off_by_one", "inverted_mask", "kv_heads_tiled", "first_kv_head",
     "wrong_scale", "window_off_by_one", "window_sides_swapped", "lse_base_2", "softcap_after_bias",
     "bias_scaled", "option_ignored", "first_batch_row", "first_head", "strides_ignored", "key_dropped",
-    "empty_rows_nan", "empty_rows_mean",
+    "empty_rows_nan", "empty_rows_mean", "row_term_missing", "softcap_derivative_missing", "group_not_summed",
 }  # fmt: skip
 CONDITIONS = {
     "causal", "scale", "mask", "bias", "kv_lens", "key_mask", "window", "softcap", "alibi", "sinks",

@@ -10,6 +10,7 @@ from attncheck.harness.call import Call, Result
 from attncheck.harness.case import Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.evidence import Failure, excess
+from attncheck.harness.faults.backward_rivals import GRADIENTS, gradient_fits
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.faults.rivals import Rival, rivals
 from attncheck.harness.faults.trigger import MILD_LOGITS
@@ -28,7 +29,7 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     """On a shrunk case many rivals coincide, so one is named only if it reproduces larger failures too."""
     if not explicable(known.failure) or known.before:
         return None
-    failing, passing = [known.failure], []
+    failing, passing, output = [known.failure], [], known.failure.output
     for case in dict.fromkeys(_probes(known.case)):
         moved = lab.moved(known, case)
         if moved is None or lab.out_of_time:
@@ -37,13 +38,16 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
         if outcome.trial and outcome.status == "passed":
             passing.append((outcome.trial.calls[-1], outcome.trial.results[-1]))
         elif outcome.failure and explicable(outcome.failure) and not lab.is_other(moved.step, outcome.failure):
-            failing.append(outcome.failure)
+            if output in GRADIENTS and outcome.failure.output not in GRADIENTS:
+                return None  # the fault is not backward's alone
+            if output in GRADIENTS or outcome.failure.output not in GRADIENTS:
+                failing.append(outcome.failure)
     if len(failing) < LEAST_FAILING_PROBES:
         return None
 
-    fitting = fits(failing[0].calls[-1], failing[0].result, lab.spec)
+    fitting = fits(failing[0].calls[-1], failing[0].result, lab.spec, output)
     for failure in failing[1:]:
-        fitting = fits(failure.calls[-1], failure.result, lab.spec, fitting)
+        fitting = fits(failure.calls[-1], failure.result, lab.spec, output, fitting)
     if all(failure.symptom == "nan" for failure in failing):  # NaN looks the same whatever its source
         fitting = {sentence: rival for sentence, rival in fitting.items() if rival.cause == "empty_rows_nan"}
     elif not any(map(_telling, failing)):
@@ -51,7 +55,7 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     if all({failure.case.mask, failure.case.bias_holes} - {None, "all", "random"} for failure in failing):
         # One pattern leaves the same few keys visible each time, so which are dropped says nothing.
         fitting = {sentence: rival for sentence, rival in fitting.items() if not rival.last_resort}
-    agreed = [fits(call, result, lab.spec, fitting) for call, result in passing]
+    agreed = [fits(call, result, lab.spec, output, fitting) for call, result in passing]
     scores = {
         sentence: (sum(sentence in each for each in agreed), not rival.last_resort)
         for sentence, rival in fitting.items()
@@ -73,14 +77,16 @@ def _telling(failure: Failure) -> bool:
 
 def explicable(failure: Failure) -> bool:
     claim = failure.claim
-    return claim is not None and not claim.says and claim.output in ("out", "lse")
+    return claim is not None and not claim.says and claim.output in ("out", "lse", *GRADIENTS)
 
 
-def fits(call: Call, result: Result, spec: Spec, among: Collection[str] | None = None) -> dict[str, Rival]:
-    """The rivals, by sentence, that reproduce every element of a result."""
-    if among is not None and not among:
+def fits(call: Call, result: Result, spec: Spec, output: str, among: Collection[str] | None = None) -> dict[str, Rival]:
+    """The rivals, by sentence, that reproduce every element of a result's output and LSE, or of one gradient."""
+    if (among is not None and not among) or output not in result.arrays:
         return {}
     with np.errstate(all="ignore"):
+        if output in GRADIENTS:
+            return {rival.sentence: rival for rival in gradient_fits(call, output, result[output], spec, among)}
         return {
             rival.sentence: rival
             for rival in rivals(call, spec)
@@ -106,7 +112,7 @@ def _reproduces(rival: Rival, call: Call, result: Result, spec: Spec) -> bool:
 
 def _probes(case: Case) -> Iterator[Case]:
     """Cases like the shrunk one, with room and ordinary values."""
-    case = case.without("values", *(["logits"] * (case.logits in MILD_LOGITS)))
+    case = case.without("values", "upstream", *(["logits"] * (case.logits in MILD_LOGITS)))
     case = case.edit(bias=case.bias and ("normal" if case.bias == "zero" else case.bias))
     varied = case.edit(mask=case.mask and "random", bias_holes=case.bias_holes and "random")
     for seed, (more_q, more_kv) in enumerate([(0, 0), (3, 3), (2, 6), (0, 5), (6, 1), (0, 32), (64, 64)]):

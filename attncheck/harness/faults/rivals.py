@@ -161,7 +161,11 @@ def _scores(call: Call, spec: Spec, p: Problem) -> Iterator[Rival]:
 def _strides(call: Call, spec: Spec) -> Iterator[Rival]:
     misread = {}
     for name, (values, _, strides, offset, size, _) in present(call, spec).arguments.items():
-        if name in ("q", "k", "v", "mask", "bias") and call.tensors[name].layout != "contiguous" and size < 2**22:
+        if (
+            name in ("q", "k", "v", "mask", "bias", "dout")
+            and call.tensors[name].layout != "contiguous"
+            and size < 2**22
+        ):
             memory = np.full(max(size, offset + values.size), 1 if values.dtype == bool else np.nan, values.dtype)
             steps = [stride * values.itemsize for stride in strides]
             np.lib.stride_tricks.as_strided(memory[offset:], values.shape, steps)[...] = values

@@ -103,7 +103,7 @@ class Triage:
         explained = {fault.explanation.sentence: fault for fault in self.faults if fault.explanation}
         if not explained or not explicable(failure):
             return None
-        fitting = fits(failure.calls[-1], failure.result, self.subject.spec, explained)
+        fitting = fits(failure.calls[-1], failure.result, self.subject.spec, failure.output, explained)
         return explained[next(iter(fitting))] if fitting else None
 
     def _is_other(self, step: Step, failure: Failure) -> bool:

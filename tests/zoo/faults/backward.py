@@ -21,13 +21,13 @@ class dk_uses_default_scale(Kernel):
         return on_gradient(super().keys(c), lambda dk: dk * (c.head_dim**-0.5 / c.scale if c.scale else 1))
 
 
-@fault(needs=("grads", "softcap"))
+@fault(cause="softcap_derivative_missing", needs=("grads", "softcap"))
 class softcap_derivative_missing(Kernel):
     def cap(self, c, s):
         return with_gradient_of(super().cap(c, s), s)
 
 
-@fault(needs=("grads",))
+@fault(cause="row_term_missing", needs=("grads",))
 class softmax_derivative_lacks_row_sum(Kernel):
     def total(self, c, weights):
         return super().total(c, weights).detach()
@@ -63,7 +63,7 @@ class dk_summed_over_tiled_heads(Kernel):
         return with_gradient_of(super().keys(c), c.k.float().repeat(1, c.group, 1, 1))
 
 
-@fault(needs=("grads",), source="marin-community/levanter#449")
+@fault(cause="group_not_summed", needs=("grads",), source="marin-community/levanter#449")
 class dv_not_summed_over_group(Kernel):
     def values(self, c):
         first_of_group = (c.arange(c.heads) % c.group == 0)[:, None, None]
