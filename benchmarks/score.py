@@ -33,13 +33,16 @@ def attncheck_catches(backends, name, seed):
 
 
 def recipe_catches(recipe, name, seed):
-    """Rejecting a faulty kernel counts only if its fixed twin passes the same case. That check is not timed."""
+    """Rejecting a faulty kernel counts only if its fixed twin passes the same case. That check is not timed.
+
+    A recipe is charged CPU time, so other load on the machine cannot lower its score.
+    """
     kernel, rng, faulty = getattr(zoo, name), random.Random(seed), name in zoo.FAULTS
     cases = rejected = seconds = 0
     while seconds < (SECONDS if faulty else SECONDS / 4) and not (rejected and faulty):
-        same_case, started = copy.copy(rng), time.monotonic()
+        same_case, started = copy.copy(rng), time.process_time()
         rejects = RECIPES[recipe](kernel, rng)
-        cases, seconds = cases + 1, seconds + time.monotonic() - started
+        cases, seconds = cases + 1, seconds + time.process_time() - started
         rejected += rejects and not (faulty and RECIPES[recipe](zoo.plain, same_case))
     return {"seconds": seconds if rejected else None, "cases": cases, "rejected": rejected}
 
@@ -77,7 +80,7 @@ def _rows(results):
 @main.command()
 @click.argument("results", type=Path)
 @click.option("--plot", type=Path, help="A PNG to write; needs matplotlib.")
-@click.option("--every", default=6, help="The sample that every tool has met.")
+@click.option("--every", default=3, help="The sample that every tool has met.")
 def summary(results, plot, every):
     caught, alarms, rows = defaultdict(list), defaultdict(list), _rows(results)
     groups = {"sample": set(list(zoo.FAULTS)[::every]) - SERVING, "dense": set(zoo.FAULTS) - SERVING}

@@ -104,6 +104,7 @@ class Case:
     mask_layout: Layout = "contiguous"
     bias_layout: Layout = "contiguous"
     dout_layout: Layout = "contiguous"
+    sliced_vectors: bool = False  # kv_lens, alibi_slopes and sinks are contiguous slices of longer tensors
     seed: int = 0
 
     @property

@@ -18,11 +18,11 @@ from attncheck.harness.trial import Trial, invariant
 READOUT = {"values": "one_hot", "v_layout": "contiguous"}
 NOT_NOW = ["offset", "nan_slots"]
 FALSE_ALARM_ODDS = 1e-12  # for each statistical test
-ROUNDED_RATE = 1 / 128
+ROUNDED_RATE = 1 / 128  # kernels compare 8 random bits with a threshold
 FEWEST_PAIRS = 500
 ROLES = ("batch rows", "heads", "queries", "keys")
-# A one-hot V shows as many keys as it has columns. The last two have room for masks that repeat with a tile.
-SIZES = ((2, 32, 64), (2, 32, 64), (1, 16, 256), (1, 256, 32))
+# A one-hot V shows as many keys as it has columns. The last three have room for a mask to repeat along one axis.
+SIZES = ((2, 32, 64), (2, 32, 64), (1, 16, 256), (1, 256, 32), (32, 4, 16))
 
 
 @invariant(supported=lambda s: "dropout_p" in s.keywords, weight=0.2)
@@ -50,10 +50,20 @@ def dropout_scaling(t: Trial) -> None:
     t.claim("the same seed drops other weights", 0.0, 2 * allowed, measure="change")
 
 
-def _tolerance(share: float, count: float, tests: int = 1) -> float:
-    """Bernstein's inequality for the worst of `tests` means, and room for a rate rounded to 8 bits."""
-    exponent = math.log(2 * tests / FALSE_ALARM_ODDS)
-    return math.sqrt(2 * (share * (1 - share) + ROUNDED_RATE) * exponent / count) + exponent / count + ROUNDED_RATE
+def _plausible(low: float, high: float, count: float, tests: int) -> Range:
+    """Chernoff's bound: where the worst of `tests` shares may lie, if the chance is from `low` to `high`."""
+    shares = np.linspace(1e-9, 1 - 1e-9, 2001)
+    chance = shares.clip(low, high)
+    divergence = shares * np.log(shares / chance) + (1 - shares) * np.log((1 - shares) / (1 - chance))
+    inside = shares[count * divergence <= math.log(2 * tests / FALSE_ALARM_ODDS)]
+    return Range((inside[-1] + inside[0]) / 2, (inside[-1] - inside[0]) / 2 + shares[1])
+
+
+def _oddest_slice(centred: Array, counted: Array, axis: int) -> Array:
+    """The counted weights of the one batch row, head, query or key whose rate is the furthest off."""
+    others = tuple(other for other in range(4) if other != axis)
+    oddness = abs((centred * counted).sum(others, keepdims=True)) / np.sqrt(counted.sum(others, keepdims=True) + 1)
+    return counted & (np.arange(oddness.size).reshape(oddness.shape) == oddness.argmax())
 
 
 def _likeliest_repeat(centred: Array, counted: Array) -> tuple[int, ...]:
@@ -69,31 +79,37 @@ def _likeliest_repeat(centred: Array, counted: Array) -> tuple[int, ...]:
     uses=["dropout_p"],
     fixes=READOUT | {"logits": "zero"},
     without=[*NOT_NOW, "grads", "bias", "alibi", "sinks"],
-    weight=0.6,
+    weight=1,
 )
 def dropout_rate(t: Trial) -> None:
     """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
     batch, q_len, kv_len = SIZES[t.case.seed % len(SIZES)]
     sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "head_dim": kv_len}
     large = t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()})
+    large = large.edit(kv_len=large.kv_len + 3 * (t.case.seed % 3 == 0))
     call = build(fit(large.edit(kv_heads=min(2, large.kv_heads), group=min(2, large.group)), t.spec), t.spec)
     value, allowed = _if_kept(t, call)
     counted, p = value > 2 * allowed, t.case.dropout_p
     if counted.sum() < FEWEST_PAIRS:
         t.skip("too few visible weights for a statistical test")
     dropped = t.run(call)["out"] == 0
-    says = "the share of dropped weights is not p"
-    t.claim(says, p, _tolerance(p, counted.sum()), measure="dropped_share", counted=counted)
+    chances = (max(p / 2, p - ROUNDED_RATE), p + ROUNDED_RATE)
+    parts = {f" for one of the {role}": _oddest_slice(dropped - p, counted, axis) for axis, role in enumerate(ROLES)}
+    for where, part in ({"": counted} | parts).items():
+        if part.any():
+            plausible = _plausible(*chances, part.sum(), max(counted.shape))
+            t.claim(f"the share of dropped weights is not p{where}", *plausible, measure="dropped_share", counted=part)
 
-    index, share = np.arange(counted.size).reshape(counted.shape), p * p + (1 - p) ** 2
+    index = np.arange(counted.size).reshape(counted.shape)
+    agreeing = [x * x + (1 - x) ** 2 for x in (*chances, p)]
 
     def independent(of: str, partner: Array, back: int = 0) -> None:
         both = counted & counted.ravel()[partner]
         if both.sum() >= FEWEST_PAIRS:
             pairs = {"first": index[both], "second": partner[both], "back": np.array(back)}
             # Each weight is in two pairs at most, so the pairs fall into three sets of independent ones.
-            allowed = _tolerance(share, both.sum() / 3, counted.size) + ROUNDED_RATE
-            t.claim(f"the dropout mask repeats across {of}", share, allowed, measure="same_fate_share", **pairs)
+            plausible = _plausible(min(agreeing), max(agreeing), both.sum() / 3, counted.size)
+            t.claim(f"the dropout mask repeats across {of}", *plausible, measure="same_fate_share", **pairs)
 
     if any(shift := _likeliest_repeat(dropped - p, counted)):
         role = next(role for role, distance in zip(ROLES, shift, strict=True) if distance)
@@ -107,6 +123,7 @@ def dropout_rate(t: Trial) -> None:
     fixes=READOUT,
     without=NOT_NOW,
     supported=lambda s: not s.approximate,
+    weight=2,
 )
 def dropout_backward(t: Trial) -> None:
     """Backward drops the weights that forward dropped, so the gradients follow from the output."""

@@ -1,5 +1,7 @@
 """What a call may not do beside its answer. The first three are checked on every call of every property."""
 
+from typing import Any
+
 import numpy as np
 
 from attncheck.harness.case import LAYOUT_FIELDS
@@ -28,19 +30,22 @@ def fresh_outputs(t: Trial) -> None:
     t.run(build(t.case.edit(seed=t.case.seed + 1), t.spec))
 
 
-@invariant(weight=1.5)
+@invariant(weight=2)
 def no_history(t: Trial) -> None:
     """A call gives the same whatever came before, even a call of the same shapes, or one that differs in one thing."""
     case = t.case
-    other_values = {
-        "seed": case.seed + 1,
-        "scale": case.scale and case.scale * 2,
-        "softcap": case.softcap and case.softcap * 2,
-        "window": case.window and tuple(side if side is None else side // 2 or side + 1 for side in case.window),
-        "kv_lens": case.kv_lens and (case.kv_lens[::-1] if case.seed % 2 else tuple(n // 2 + 1 for n in case.kv_lens)),
-    }
+    left, right = case.window or (None, None)
+    changes: list[dict[str, Any]] = [
+        {"scale": case.scale and case.scale * 2},
+        {"softcap": case.softcap and case.softcap * 2},
+    ]
+    changes += [{"window": (left, right + 1)}] if right is not None else []
+    changes += [{"window": (left // 2 or left + 1, right)}] if left is not None else []
+    if case.kv_lens:
+        changes += [{"kv_lens": case.kv_lens[::-1]}, {"kv_lens": tuple(n // 2 + 1 for n in case.kv_lens)}]
     options = [name for name in ("causal", "scale", "window", "softcap", "kv_lens", "alibi") if case.has(name)]
-    siblings = [case.without(name) for name in options] + [case.edit(**other_values)] * 6
+    siblings = [case.without(name) for name in options]
+    siblings += [case.edit(seed=case.seed + 1, **change) for change in changes] * 3
     siblings += [case.edit(dtype=t.spec.dtypes[t.rng.integers(len(t.spec.dtypes))])]
     siblings += [case.edit(**{name: getattr(case, name) + 1}) for name in ("q_len", "kv_len", "head_dim", "batch")]
     t.run(build(fit(siblings[t.rng.integers(len(siblings))], t.spec), t.spec))

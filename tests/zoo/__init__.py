@@ -3,7 +3,7 @@
 `zoo:NAME` is a backend for every name in CORRECT, QUANTISED and FAULTS. With ZOO_FIXED=1 in the
 environment a fault's name gives its fixed twin, as if the bug had been repaired.
 
-The zoo shares no code with attncheck, and was written without sight of its generator. Each fault's
+The zoo shares no code with attncheck. Each fault's
 `cause`, `needs` and `keys` are model-labelled. A `source` is the public report that a fault imitates.
 """
 

@@ -30,6 +30,7 @@ WORDS = {
     "grads": "when inputs need gradients",
     "forward_between": "when another forward call comes before backward",
     "refilled": "when the same tensors come again with new values",
+    "sliced_vectors": "when kv_lens, alibi_slopes or sinks is a slice of a longer tensor",
     "sequences": "with cu_seqlens",
     "page_size": "with block_table",
     "append": "with k_new",

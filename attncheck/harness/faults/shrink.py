@@ -7,7 +7,7 @@ from typing import Any
 from attncheck.harness.case import PLAIN, Case
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.faults.trigger import MILD_LOGITS, SIZES
-from attncheck.harness.generation.space import LONG, TILE_EDGES
+from attncheck.harness.generation.sizes import LONG, TILE_EDGES
 from attncheck.harness.subject import Step
 
 LADDER = sorted({0, 1, 2, 3, 4, 5, *(edge + step for edge in TILE_EDGES | LONG for step in (-1, 0, 1, 2))})

@@ -25,8 +25,9 @@ def build(case: Case, spec: Spec, overflow: bool = False) -> Call:
     def add(name: str, array: Array, dtype: str, layout: Layout = "contiguous") -> None:
         tensors[name] = Tensor(conform(rounded(array, dtype), layout), dtype, layout)
 
+    vector: Layout = "guarded" if case.sliced_vectors else "contiguous"
     if case.kv_lens:
-        add("kv_lens", np.array(case.kv_lens), "int32")
+        add("kv_lens", np.array(case.kv_lens), "int32", vector)
         if not case.uses_cache:
             _fill_tails(case, spec, rng, k, v)
     add("q", q, case.dtype, case.q_layout)
@@ -38,10 +39,11 @@ def build(case: Case, spec: Spec, overflow: bool = False) -> Call:
         if (q_starts != kv_starts).any():
             add("cu_seqlens_k", kv_starts, "int32")
     if case.alibi:
-        add("alibi_slopes", 2.0 ** -((rng.permutation(case.q_heads) + rng.integers(8)) % 16 / 2), "float32")
+        slopes = 2.0 ** -((rng.permutation(case.q_heads) + rng.integers(8)) % 16 / 2)
+        add("alibi_slopes", values.with_zeros(rng, slopes), "float32", vector)
     if case.sinks:
         centre = {"normal": 0, "high": 96 if case.seed % 2 else 8, "low": -96}[case.sinks]
-        add("sinks", values.normal(rng, case.q_heads) + centre, "float32")
+        add("sinks", values.with_zeros(rng, values.normal(rng, case.q_heads)) + centre, "float32", vector)
     rows = _sampled_rows(case, rng)
     if case.grads:
         dout = values.upstream(case, rng)

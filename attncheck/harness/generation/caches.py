@@ -15,7 +15,7 @@ def stored(call: Call, rng: Generator) -> Call:
     tensors, options = dict(call.tensors), dict(call.options)
     cache = {name: call[name].copy() for name in "kv"}
     lengths = call["kv_lens"] - (case.q_len if case.append else 0)
-    tensors["kv_lens"] = Tensor(lengths, "int32")
+    tensors["kv_lens"] = tensors["kv_lens"]._replace(values=lengths)
     starts = np.array(case.kv_starts or (0,), np.int32)
     if case.kv_starts:
         tensors["kv_starts"] = Tensor(starts, "int32")

@@ -35,6 +35,8 @@ def trimmed(case: Case, spec: Spec, choose: Chooser, largest: float) -> Case:
     square = case.q_len == case.kv_len and not rare
     cuts = [("v_dim", 8), ("head_dim", 8), ("batch", 2), ("kv_heads", 2), ("group", 3), ("batch", 1)]
     cuts += [("kv_heads", 1), ("group", 1), ("head_dim", 2), ("v_dim", 2)]
+    if choose.chance("narrow_first", 0.4):  # keeps batch rows and grouped heads beside long sequences
+        cuts = [("v_dim", 2), ("head_dim", 2), ("batch", 2), ("kv_heads", 2), ("group", 2), ("kv_heads", 1), *cuts[5:8]]
     lengths = [(name, most) for most in (513, 129, 65, 17, 3, 1) for name in ("q_len", "kv_len")]
     at = choose.pick("cut_lengths_at", {0: 1, 2: 1, 5: 2, 8: 3})
     order = [*cuts[:at], *lengths[:6], *cuts[at:], *lengths[6:]]

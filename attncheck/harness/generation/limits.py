@@ -189,5 +189,7 @@ def _fit_layouts(f: Fields, spec: Spec) -> None:
             _drop(f, name)
     if f["append"] or f["storage"] or any(f[name] in ALIASED for name in LAYOUT_FIELDS[:3]):
         _drop(f, "refilled")  # it negates q, k and v in place
+    if not (f["kv_lens"] or f["alibi"] or f["sinks"]) or "guarded" not in allowed:
+        _drop(f, "sliced_vectors")
     if not (f["mask"] or f["key_mask"]):
         _drop(f, "mask_layout")

@@ -38,6 +38,9 @@ def pattern(name: str, shape: tuple[int, ...], rng: Generator) -> Array:
     else:
         last = keys == full[3] - 1
         kept = {"last_only": last, "ends": last | (keys == 0), "all": np.True_, "none": np.False_}[name]
+    if name in ("pinholes", "documents", "blocks") and full[2] > 1 and rng.random() < 0.4:
+        diagonal = rows + full[3] - full[2]  # nearly a causal mask, for code that looks for one
+        kept = (kept & (keys <= diagonal)) | (keys == diagonal)
     return np.broadcast_to(kept, full).reshape(shape).copy()
 
 

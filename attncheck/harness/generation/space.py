@@ -10,14 +10,15 @@ from attncheck.harness.contract import Spec
 from attncheck.harness.generation.chooser import Chooser, Weights
 from attncheck.harness.generation.cost import capped, trimmed
 from attncheck.harness.generation.limits import fit
+from attncheck.harness.generation.sizes import draw_sequences, draw_sizes, up_to, window_side
 
 
 def _evenly(options: Sequence[Any], **heavier: float) -> Weights:
     return {option: heavier.get(str(option), 1.0) for option in options}
 
 
-PATTERNS = _evenly(get_args(Pattern), random=3, prefix=3, blocks=2, none=0.3, all=0.5)
-LAYOUTS = _evenly(get_args(Layout)[1:], guarded=3, transposed=2, broadcast_heads=2.5, huge_stride=0.4)
+PATTERNS = _evenly(get_args(Pattern), random=3, prefix=3, suffix=1.5, blocks=2, documents=1.5, none=0.3, all=0.5)
+LAYOUTS = _evenly(get_args(Layout)[1:], guarded=3, transposed=5, broadcast_heads=2.5, huge_stride=0.4)
 GRADS = {("q", "k", "v", "bias"): 8, ("q", "k", "v"): 2} | _evenly(
     [("q",), ("k",), ("v",), ("bias",), ("q", "k"), ("k", "v"), ("q", "v"), ("v", "bias")]
 )
@@ -48,6 +49,7 @@ OPTIONS: dict[str, Weights] = {
     "grads": GRADS,
     "forward_between": {True: 1},
     "refilled": {True: 1},
+    "sliced_vectors": {True: 1},
     "mode": _evenly(["no_grad", "inference_mode"]),
     "logits": _evenly(get_args(Logits)[1:-1], zero=2, needle=2),  # the last is a needle's simplest form
     "offset": {100.0: 2, -100.0: 4, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
@@ -61,26 +63,11 @@ OFTEN |= dict.fromkeys(("mask_shape", "bias_shape", "bias_holes", "shared_prefix
 OFTEN |= {"q_layout": 0.8, "k_layout": 1.1, "v_layout": 0.7} | {"nan_slots": 4, "dropout_p": 0}
 CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "storage")
 
-TINY: Weights = {1: 2, 2: 1.5, 3: 1.5, 4: 1, 5: 1, 6: 0.5, 7: 0.5}
-TILE_EDGES: Weights = {8: 2, 16: 3, 32: 3.5, 48: 1, 64: 7, 96: 1, 128: 4.5, 160: 0.3, 192: 2.5, 256: 2.5, 320: 0.5}
-TILE_EDGES |= {384: 0.5, 512: 1.5, 768: 0.3, 1024: 0.8, 2048: 0.5, 4096: 0.3, 8192: 0.1}
-LONG: Weights = {16384: 0.05, 32768: 0.15, 65536: 0.25}
-WIDE_WINDOWS: Weights = {2**8: 1, 2**12: 1, 2**15: 1, 2**16: 1, 2**17: 1}  # as models have, on a short prompt
-HEAD_DIMS: Weights = {1: 2, 2: 3, 3: 2, 4: 4, 5: 1, 7: 1, 8: 6, 12: 1, 16: 6, 20: 1, 24: 1, 32: 3, 33: 0.7}
-HEAD_DIMS |= {40: 1, 48: 0.7, 59: 0.3, 64: 3, 65: 0.3, 72: 0.5, 80: 0.7, 96: 0.7, 111: 0.3, 128: 1.5}
-HEAD_DIMS |= {160: 0.4, 192: 0.4, 203: 0.2, 256: 0.6, 320: 0.1, 512: 0.15, 576: 0.1}
-BATCHES: Weights = {1: 50, 2: 30, 3: 10, 4: 3, 5: 2, 9: 1, 17: 0.7, 33: 0.5, 65: 0.5, 257: 0.5, 65537: 0.15}
-KV_HEADS: Weights = {1: 45, 2: 32, 3: 10, 4: 5, 5: 2, 8: 2, 12: 1, 17: 0.7, 33: 0.5, 65: 0.4, 300: 0.4}
-GROUPS: Weights = {1: 50, 2: 20, 3: 12, 4: 6, 5: 2, 6: 2, 7: 2, 8: 3, 16: 1, 33: 0.4}
-
 
 # A layout is no different from the plain one unless this size is above 1.
 NEEDS_TWO: dict[Any, str] = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
 NEEDS_TWO["broadcast_batch"] = "batch"
 TIED: Weights = {(): 2, ("v_layout",): 2.5, ("v_layout", "q_layout"): 1}
-LENGTHS = TINY | TILE_EDGES | LONG
-NEAR: Weights = {0: 4, 1: 3, -1: 1.5, "anywhere": 2}
-RELATIONS: Weights = {"equal": 28, "decode": 10, "few": 10, "free": 36, "shorter_by_edge": 9, "longer_by_edge": 5}
 # Where to look when a backend has taken nothing yet: even the pickiest take a plain square of whole tiles.
 _SQUARE = {"density": 0.08, "family": "dense", "relation": "equal", "kv_len_near": 0, "allowance": 200_000}
 _SQUARE |= {"batch": 1, "kv_heads": 1, "group": 1}
@@ -117,19 +104,19 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
         dtype=choose.pick("dtype", _evenly(spec.dtypes, float32=1.5)),
         variant=choose.pick("variant", _evenly(spec.variants or [None])),
         **fields,
-        **_sizes(choose, spec, {*wanted, *(NEEDS_TWO.get(fields.get(name)) for name in LAYOUT_FIELDS[:3])}),
+        **draw_sizes(choose, spec, {*wanted, *(NEEDS_TWO.get(fields.get(name)) for name in LAYOUT_FIELDS[:3])}),
     )
     case = trimmed(case, spec, choose, largest)
 
     late: dict[str, Any] = {}
     if on("window"):
         sides = choose.pick("window_sides", {"left": 4, "both": 4, "right": 1})
-        left, right = (_window_side(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
+        left, right = (window_side(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
         late["window"] = (None if sides == "right" else left, None if sides == "left" else right)
     if on("kv_lens") or family == "cache":
-        late["kv_lens"] = tuple(_up_to(choose, f"kv_lens{b}", case.kv_len) for b in range(min(case.batch, 4)))
+        late["kv_lens"] = tuple(up_to(choose, f"kv_lens{b}", case.kv_len) for b in range(min(case.batch, 4)))
     if on("kv_starts"):
-        late["kv_starts"] = tuple(_up_to(choose, f"start{b}", n) for b, n in enumerate(late["kv_lens"]))
+        late["kv_starts"] = tuple(up_to(choose, f"start{b}", n) for b, n in enumerate(late["kv_lens"]))
     if on("page_size"):
         size = choose.pick("page_size", {size: 1 + 2 * (size < case.kv_len) for size in spec.page_sizes})
         late["page_size"] = size
@@ -138,77 +125,5 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
     if on("storage"):
         late["storage"] = choose.pick("storage", _evenly(spec.storages))
     if family == "packed":
-        late["sequences"] = _sequences(choose, min(case.q_len, 300), min(case.kv_len, 300))
+        late["sequences"] = draw_sequences(choose, min(case.q_len, 300), min(case.kv_len, 300))
     return capped(fit(case.edit(**late), spec), spec, largest)
-
-
-def _length(choose: Chooser, name: str) -> int:
-    edge = choose.pick(name, LENGTHS)
-    if edge in TINY:
-        return int(edge)
-    near = choose.pick(f"{name}_near", NEAR)
-    return int(edge + (choose.below(f"{name}_past", edge // 2) if near == "anywhere" else near))
-
-
-def _sizes(choose: Chooser, spec: Spec, plural: Collection[str | None]) -> dict[str, Any]:
-    kv_len, relation = _length(choose, "kv_len"), choose.pick("relation", RELATIONS)
-    if relation in ("equal", "decode", "few"):
-        q_len = {"equal": kv_len, "decode": 1}.get(relation) or 2 + choose.below("few", 4)
-    else:
-        other = _length(choose, "q_len")
-        q_len = other if relation == "free" else kv_len + other
-        if relation == "shorter_by_edge":
-            q_len, kv_len = kv_len, q_len
-    dims = HEAD_DIMS if spec.head_dims is None else {dim: HEAD_DIMS.get(dim, 0.5) for dim in spec.head_dims}
-    sizes = {
-        "batch": max(choose.pick("batch", BATCHES), 1 + ("batch" in plural)),
-        "kv_heads": max(choose.pick("kv_heads", KV_HEADS), 1 + ("kv_heads" in plural)),
-        "group": max(choose.pick("group", GROUPS), 1 + ("group" in plural)),
-        "q_len": q_len,
-        "kv_len": kv_len,
-        "head_dim": choose.pick("head_dim", dims),
-    }
-    if choose.chance("other_v_dim", 0.25):
-        # Latent attention's v is the power of two below k's head dim, which adds a rotary part to it.
-        below = 1 << max(0, (sizes["head_dim"] - 1).bit_length() - 1)
-        sizes["v_dim"] = below if choose.chance("latent", 0.35) else choose.pick("v_dim", dims)
-    if spec.compiles:  # each new shape costs a compile
-        q_len, kv_len = choose.pick("shape", {(5, 5): 1, (3, 131): 1, (129, 129): 1})
-        sizes = {"batch": 2, "kv_heads": 2, "group": 2, "q_len": q_len, "kv_len": kv_len, "head_dim": 16}
-    return sizes
-
-
-def _reach(choose: Chooser, name: str, length: int) -> int:
-    """A distance from 0 up to about `length`."""
-    # Only long sequences have room for the far edges, so they spend themselves on those.
-    options = {edge: weight * (1 + 2 * (4 * edge >= length)) for edge, weight in LENGTHS.items() if edge <= length}
-    edge = choose.pick(name, {0: 4, length: 1} | options)
-    return int(edge + (choose.pick(f"{name}_near", {0: 2, -1: 2, 1: 1}) if edge >= 8 else 0))
-
-
-def _window_side(choose: Chooser, name: str, length: int) -> int:
-    return (
-        choose.pick(f"{name}_wide", WIDE_WINDOWS)
-        if choose.chance(f"{name}_wide", 0.06)
-        else _reach(choose, name, length)
-    )
-
-
-def _up_to(choose: Chooser, name: str, length: int) -> int:
-    kind = choose.pick(f"{name}_kind", {"edge": 4, "any": 3, "full": 2, "one_short": 1, "empty": 1})
-    if kind == "edge":
-        return _reach(choose, name, length)
-    return (
-        choose.below(name, length + 1)
-        if kind == "any"
-        else {"full": length, "one_short": max(0, length - 1)}.get(kind, 0)
-    )
-
-
-def _sequences(choose: Chooser, q_len: int, kv_len: int) -> tuple[tuple[int, int], ...]:
-    indices = range(choose.pick("sequence_count", {2: 4, 3: 4, 1: 1, 5: 1}))
-    queries = [_up_to(choose, f"queries{index}", q_len) for index in indices]
-    keys = {"equal": queries, "equal_in_total": queries[::-1]}.get(
-        choose.pick("key_counts", {"equal": 3, "equal_in_total": 1, "free": 5})
-    ) or [_up_to(choose, f"keys{index}", kv_len) for index in indices]
-    return tuple(zip(queries, keys, strict=True))

@@ -22,6 +22,11 @@ def eighths(rng: Generator, *shape: int) -> Array:
     return np.rint(normal(rng, *shape) * 8) / 8 + 0.0
 
 
+def with_zeros(rng: Generator, array: Array) -> Array:
+    """Code that tests a number's truth takes 0 for "absent"."""
+    return np.where(rng.random(array.shape) < 1 / 8, 0.0, array)
+
+
 def edge(rng: Generator, length: int) -> int:
     """An index below `length` where tiled kernels go wrong: an end, or either side of a tile's edge."""
     edges = [length - 1, length - 1, 0, int(rng.integers(length))]

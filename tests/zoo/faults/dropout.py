@@ -140,3 +140,15 @@ class dropout_counter_is_row_plus_column(Kernel):
 class dropout_rate_rounded_down_to_5_bits(Kernel):
     def kept(self, c):
         return c.noise >= int(c.dropout_p * 32) / 32
+
+
+@fault(needs=("dropout", "batch"))
+class dropout_stream_wraps_at_32_heads(Kernel):
+    def kept(self, c):
+        return super().kept(c).flatten(0, 1)[c.arange(c.batch * c.heads) % 32].view(c.score_shape)
+
+
+@fault(needs=("dropout", "kv_len"), keys=5)
+class dropout_spares_keys_past_last_group_of_4(Kernel):
+    def kept(self, c):
+        return super().kept(c) | (c.j >= max(4, c.kv_len // 4 * 4))

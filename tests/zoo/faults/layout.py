@@ -116,3 +116,17 @@ class reads_gap_after_each_k_row(Kernel):
             return s
         gap = peek(c.k, addresses(c.k, shape=(*c.k.shape[:3], 1)) + c.head_dim)
         return s + 0 * self.for_each_query_head(c, gap).mT
+
+
+@fault(needs=("alibi",))
+class alibi_slopes_read_from_start_of_storage(Kernel):
+    def prepare(self, c):
+        if c.alibi_slopes is not None:
+            c.alibi_slopes = c.alibi_slopes.as_strided((c.heads,), (1,), 0)
+
+
+@fault(needs=("layout", "heads"))
+class axes_of_q_guessed_from_their_sizes(Kernel):
+    def prepare(self, c):
+        if c.heads == c.q_len and c.q.transpose(1, 2).is_contiguous():
+            c.q = c.q.transpose(1, 2)

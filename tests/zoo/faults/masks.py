@@ -124,3 +124,11 @@ class mask_tile_taken_as_full_from_its_border(Kernel):
             c.mask = c.mask.clone(memory_format=torch.contiguous_format)
             tile = c.mask[..., :64, :64]
             tile |= (tile[..., ::63, :] & tile[..., ::63].mT).all(-1, keepdim=True).all(-2, keepdim=True)
+
+
+@fault(needs=("mask", "q_len", "kv_len"), keys=16)
+class lower_triangular_mask_taken_for_causal(Kernel):
+    def prepare(self, c):
+        square = c.mask is not None and c.mask.shape[-2:] == (c.kv_len, c.kv_len) and c.kv_len >= 16
+        if square and not c.mask.triu(1).any() and c.mask.diagonal(0, -2, -1).all():
+            c.mask = c.j <= c.i

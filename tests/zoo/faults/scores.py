@@ -150,3 +150,10 @@ class scores_use_only_v_dims_when_latent(Kernel):
     def logits(self, c, q, k):
         width = c.v_dim if c.head_dim > c.v_dim >= 128 else None
         return super().logits(c, q[..., :width], k[..., :width])
+
+
+@fault(needs=("sinks",))
+class sink_of_zero_taken_for_none(Kernel):
+    def sink(self, c):
+        sink = super().sink(c)
+        return sink if sink is None else sink.masked_fill(sink == 0, -torch.inf)
