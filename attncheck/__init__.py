@@ -7,18 +7,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attncheck.engine import check
     from attncheck.harness.case import Case
     from attncheck.harness.contract import backend
     from attncheck.harness.errors import UsageError
     from attncheck.harness.generation.strategies import cases
     from attncheck.harness.trial import Trial, invariant
+    from attncheck.python_api import check
 
 __version__ = "0.1.0"
 __all__ = ["Case", "Trial", "UsageError", "backend", "cases", "check", "invariant"]
 
 _HOMES = {
-    "check": "engine",
+    "check": "python_api",
     "Case": "harness.case",
     "backend": "harness.contract",
     "UsageError": "harness.errors",

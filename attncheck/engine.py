@@ -20,14 +20,13 @@ from attncheck.harness.faults.ledger import Entry, read_ledgers
 from attncheck.harness.faults.recording import find_saved, load
 from attncheck.harness.findings import Finding, Report, Run, Status, Tally
 from attncheck.harness.search import Search
-from attncheck.harness.settings import Settings, read_settings
+from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trial import Property, by_name, reference
 from attncheck.harness.worker.runner import Target, start
 from attncheck.properties import PROPERTIES
-from attncheck.reports.folder import write_finding, write_report
+from attncheck.reports.folder import write_finding
 from attncheck.reports.rendering import headline, printable
-from attncheck.reports.terminal import summary_text
 from attncheck.writeup import write_up
 
 Backend = str | Callable[..., Any]
@@ -105,6 +104,8 @@ def examine(
     """
     entries, remarks = known_findings(subject, settings), list[str]()
     first = saved_steps(subject, properties, settings, remarks)
+    if names := ", ".join(subject.spec.left_alone):
+        remarks.append(f"never passed, since the contract has no such keyword (docs/own-backend.md): {names}")
     if settings.strict:
         witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
         first += [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
@@ -170,10 +171,16 @@ def why_nothing(run: Run) -> str:
     tallies = [tally for tally in run.properties.values() if not tally.note]
     if raised := next((remark for remark in run.remarks if remark.startswith("every call")), None):
         return f"{raised}. Declare its limits with @attncheck.backend, or try `attncheck discover {run.backend}`."
+    if any("`accepts`" in why for tally in tallies for why in tally.declined):
+        return (
+            "its `accepts` predicate ruled out every case. State sizes with head_dims=, length_multiple= and the like."
+        )
     if declined := next((why for tally in tallies for why in tally.declined), None):
         return f"every case was declined ({declined}). Declare its limits with @attncheck.backend."
     if any(tally.known for tally in tallies):
         return "every case met a known finding."
+    if not tallies and run.properties:
+        return "only notes were selected, and a note is no verdict. Select a property too."
     return "no selected property applies to it, or none could be judged. Select more."
 
 
@@ -204,30 +211,3 @@ def saved_steps(subject: Subject, properties: Sequence[Property], settings: Sett
             steps.append(Step(own.renamed(named.name), case))
         steps.append(Step(recording.as_property(named.name), finding.case))
     return steps
-
-
-def check(backend: Backend, properties: Sequence[str | Property] | None = None, **options: Any) -> Report:
-    """Checks a backend, and raises AssertionError on a finding or if nothing was checked.
-
-    `properties` takes names and `@invariant` functions; `options` are those of `[tool.attncheck]`.
-    Files are written only if `report` names a folder.
-    """
-    __tracebackhide__ = True
-    settings, chosen = read_settings(options), select(properties)
-    settings.report = settings.report if options.get("report") else None
-    target = target_of(backend)
-    with contextlib.ExitStack() as stack:
-        try:
-            subject = stack.enter_context(opened(target, settings))
-        except UsageError as error:
-            if isinstance(backend, str) or not str(error).startswith("cannot import"):
-                raise
-            subject = stack.enter_context(opened(target._replace(function=backend), settings))
-        report = examine(subject, chosen, settings)
-    if settings.report:
-        write_report(report, settings.report)
-    if report.status == Status.INTERRUPTED:
-        raise KeyboardInterrupt
-    if report.status != Status.PASSED:
-        raise AssertionError(summary_text(report, settings.report))
-    return report

@@ -34,3 +34,6 @@ def pytest_configure(config: pytest.Config) -> None:
         from attncheck.pytest_session import register
 
         register(config, {name: getattr(config.option, f"attn_{name}") for name in OPTIONS})
+    elif typed := [arg for arg in map(str, config.invocation_params.args) if arg.startswith("--attn-")]:
+        # Otherwise a conftest that owns --backend would turn a check into a green run that checked nothing.
+        raise pytest.UsageError(f"{typed[0]} needs a backend to check. Add --attn-backend NAME.")

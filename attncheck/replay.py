@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from attncheck import engine
+from attncheck import adapters, engine
 from attncheck.harness.errors import UsageError
 from attncheck.harness.faults.recording import Recording, find_saved, load
 from attncheck.harness.findings import Finding, Status
@@ -62,9 +62,12 @@ def _own_backend(finding: Finding) -> str:
     """A saved file may name a registered backend or the user's own code, and nothing else to be imported."""
     module, colon, _ = finding.backend.partition(":")
     own_folders = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    source = printable(f"{finding.id} is from {finding.backend}")
+    if not colon and not {module, module.lower()} & adapters.registered().keys():
+        raise UsageError(f"{source}, which is not installed or has no importable name. Add --backend module:function.")
     if colon and not PathFinder.find_spec(re.split("[./]", module)[0], own_folders):
-        name = printable(finding.backend)
-        raise UsageError(f"{finding.id} is from {name}, which is not in this folder. To run it, add --backend {name}")
+        advice = printable(f"Put its folder on PYTHONPATH, or if it is installed, add --backend {finding.backend}")
+        raise UsageError(f"{source}, which is not in this folder. {advice}")
     return finding.backend
 
 

@@ -6,7 +6,9 @@ import hashlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
 
 from attncheck.harness.call import Call
 from attncheck.harness.faults.grids import grids_of
@@ -18,6 +20,7 @@ from attncheck.harness.generation.workload import Workload
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property, reference
+from attncheck.harness.worker.source import is_installed
 from attncheck.reports.rendering import anonymous
 from attncheck.reports.script import Library, reproduces, script_files
 
@@ -43,17 +46,17 @@ def write_up(
 
     calls_on = not hurry and failure.symptom not in ("crash", "hang")
     traced = subject.execute(failure.calls[-1], trace=True) if calls_on else failure.result
-    owner = next((each.name for each in properties if failure.symptom in each.owns), fault.found_by)
+    owner, also = _properties_broken(fault, properties)
     identity = draft.id if draft else _identity(fault, subject.target.name)
     description = subject.description
     finding = Finding(
         id=identity,
         backend=subject.target.name,
         property=owner,
-        also=sorted(fault.breaks - {owner}) if owner == fault.found_by else [],
+        also=also,
         diagnosis=anonymous(fault.diagnosis),
         cause=fault.explanation.cause if fault.explanation else None,
-        trigger=fault.trigger or {},
+        trigger=fault.stated_trigger,
         symptom=failure.symptom,
         output=failure.output,
         message=anonymous(failure.message),
@@ -77,10 +80,20 @@ def write_up(
     if draft and finding.files.items() <= draft.files.items():
         finding.reproduced = draft.reproduced
     elif not hurry:
-        paths = [] if subject.target.python else list(filter(None, sys.path))
-        finding.reproduced = reproduces(finding, subject.target.python, settings.timeout, paths)
+        finding.reproduced = reproduces(finding, subject.target.python, settings.timeout)
     finding.files |= saved_files(finding, recording)
     return finding
+
+
+def _properties_broken(fault: Fault, properties: Sequence[Property]) -> tuple[str, list[str]]:
+    """One that owns certain symptoms is not blamed for a wrong value that its call happened to meet."""
+    if owner := next((each.name for each in properties if fault.failure.symptom in each.owns), None):
+        return owner, []
+    bystanders = {each.name for each in properties if each.owns}
+    first, *others = [name for name in (fault.found_by, *sorted(fault.breaks)) if name not in bystanders] or [
+        reference.name if reference in properties else fault.found_by
+    ]
+    return first, [name for name in others if name != first]
 
 
 def _identity(fault: Fault, backend: str) -> str:
@@ -94,10 +107,10 @@ def _library(subject: Subject, lines: list[int], settings: Settings) -> Library:
     if isinstance(place, str) and not place.startswith("attncheck.adapters."):
         module, _, function = place.partition(":")
         code = f"from {module} import {function.partition('.')[0]} as attention"
-        code = f'sys.path += [".", {_way_back(settings)}]\n{code}'
+        code = f"sys.path += [{', '.join(_import_paths(module, settings))}]\n{code}"
         function = ".".join(["attention", *function.split(".")[1:]])
-        if subject.description.has_setup:
-            code += f"\n{function}.attncheck_spec.setup()"
+        if subject.description.setup_at:
+            code += f"\n{function}{subject.description.setup_at}.setup()"
     else:
         code, function = subject.runner.ask("source", lines)
         if not code:
@@ -105,11 +118,18 @@ def _library(subject: Subject, lines: list[int], settings: Settings) -> Library:
     return Library(code, function, subject.spec, subject.description.device, settings.timeout)
 
 
-def _way_back(settings: Settings) -> str:
-    """From the script to the folder that the run started in, unless the path would name the user."""
-    relative = os.path.relpath(os.getcwd(), (settings.report or os.getcwd()))
-    private = anonymous(f"/{relative}") != f"/{relative}"
-    return "" if private else f"sys.path[0] + {'/../../' + relative!r}"
+def _import_paths(module: str, settings: Settings) -> Iterator[str]:
+    """The user's folders, from where the run started and from the script, unless a path would name the user."""
+    here, top = Path.cwd(), module.partition(".")[0]
+    given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    added = [path for path in sys.path if path not in given and not is_installed(path + os.sep)]
+    own = (path for path in added if path and (Path(path).is_relative_to(here) or PathFinder.find_spec(top, [path])))
+    for folder in dict.fromkeys([here, *(Path(path).absolute() for path in own)]):
+        ways = {
+            "{!r}": os.path.relpath(folder),
+            "sys.path[0] + {!r}": f"/../../{os.path.relpath(folder, settings.report or here)}",
+        }
+        yield from (form.format(way) for form, way in ways.items() if anonymous(f"/{way}") == f"/{way}")
 
 
 def _meets(workload: Workload, fault: Fault, subject: Subject) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import signal
+import sys
 import tempfile
 import time
 
@@ -66,6 +67,26 @@ _kept = []
 def keeps_memory(q, k, v):
     _kept.append(torch.ones(2**17))
     return plain(q, k, v)
+
+
+SHORTCUT = {"on": False}
+
+
+def has_a_switch(q, k, v, *, causal=False):
+    return plain(q, k, v, causal=causal and not SHORTCUT["on"])
+
+
+def exits_when_causal(q, k, v, *, causal=False):
+    return sys.exit(0) if causal and not os.environ.get("ZOO_FIXED") else plain(q, k, v, causal=causal)
+
+
+def aborts_past_3_causal_queries(q, k, v, *, causal=False):
+    return os.abort() if causal and q.shape[2] > 3 else plain(q, k, v, causal=causal)
+
+
+@attncheck.backend(accepts=lambda c: c.q_len == 1 and c.head_dim == c.v_dim == 128 and c.group == 8)
+def decodes_one_model(q, k, v, *, scale=None):
+    return plain(q, k, v, scale=scale)
 
 
 def two_faults(q, k, v, *, causal=False, softcap=None):

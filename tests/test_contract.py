@@ -1,7 +1,11 @@
+import functools
+
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import attncheck
+import samples
 import zoo
 from attncheck import adapters
 from attncheck.harness.contract import read_spec
@@ -43,6 +47,49 @@ def test_a_declared_convention_is_tested_as_declared():
 def test_declared_float32_scores_make_overflow_a_finding():
     with pytest.raises(AssertionError, match="finding"):
         attncheck.check(attncheck.backend(zoo.eager, float32_scores=True, dtypes=["float16"]), ["row_sums"], time=0.3)
+
+
+def test_check_sees_what_the_caller_has_patched_or_switched(monkeypatch):
+    assert check(samples.has_a_switch).runs[0].remarks == []
+    with sdpa_kernel(SDPBackend.MATH):
+        assert "choice of SDPA kernels" in check(samples.has_a_switch).runs[0].remarks[0]
+    monkeypatch.setitem(samples.SHORTCUT, "on", True)
+    with pytest.raises(AssertionError, match="`causal` is ignored"):
+        check(samples.has_a_switch)
+
+
+def test_check_survives_a_crash_in_an_importable_function():
+    with pytest.raises(AssertionError, match="SIGABRT"):
+        check(samples.aborts_when_causal)
+
+
+def test_the_callers_inference_mode_does_not_hide_the_backward_pass():
+    with torch.inference_mode(), pytest.raises(AssertionError, match="dk is"):
+        attncheck.check(lambda q, k, v: zoo.plain(q, k.detach(), v), ["gradients"], time=1)
+
+
+def test_an_exit_in_this_process_is_a_finding():
+    with pytest.raises(AssertionError, match="SystemExit"):
+        check(lambda q, k, v, causal=False: samples.exits_when_causal(q, k, v, causal=causal))
+
+
+def test_declarations_are_found_on_a_class_on_forward_and_under_a_partial():
+    bshd = attncheck.backend(layout="bshd")
+
+    class Plain(torch.nn.Module):
+        def forward(self, q, k, v, causal=False): ...
+
+    class OnForward(Plain):
+        forward = bshd(Plain.forward)
+
+    placements = [OnForward(), bshd(type("OnClass", (Plain,), {}))(), functools.partial(bshd(samples.top_left))]
+    assert {(spec.layout, *spec.keywords) for spec in (read_spec(f, "f") for f in placements)} == {("bshd", "causal")}
+    assert read_spec(Plain(), "f").layout == "bhsd"
+
+
+def test_parameters_that_are_never_passed_are_named():
+    (remark, _) = check(lambda q, k, v, is_causal=False: zoo.plain(q, k, v)).runs[0].remarks
+    assert remark.startswith("never passed") and remark.endswith("is_causal")
 
 
 def test_check_fails_when_nothing_was_checked():

@@ -67,8 +67,9 @@ def test_the_script_and_the_replay_fail_until_the_bug_is_fixed(written, shell, n
     assert [ran.returncode for ran in replays] == [1, 0], replays
 
 
-def test_a_crash_has_a_script_too(written, shell):
-    finding, folder = written("samples:segfaults_past_70_keys")
+@pytest.mark.parametrize("name", ["segfaults_past_70_keys", "exits_when_causal"])
+def test_a_crash_has_a_script_too(written, shell, name):
+    finding, folder = written(f"samples:{name}")
     assert finding.reproduced
     assert shell(folder / "repro.py", ZOO_FIXED="1").returncode == 0
 

@@ -36,6 +36,15 @@ def test_a_wrong_kernel_fails_and_is_explained(shell, tmp_path):
         assert "top-left" in ElementTree.parse(tmp_path / junit).find(".//failure").get("message")
 
 
+def test_a_script_finds_a_kernel_that_only_pytests_pythonpath_made_importable(shell, tmp_path):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "mine.py").write_text("from samples import top_left")
+    shell("pytest", "--backend", "mine:top_left", "-o", "pythonpath=src", "-x")
+    (finding,) = report_in(tmp_path)["findings"]
+    assert "The bug is there" in shell(tmp_path / "attncheck-report" / finding["repro"]).stdout
+    assert not {"inputs_unchanged", "output_form"} & {finding["property"], *finding["also"]}
+
+
 def test_k_selects_properties_and_x_stops_at_the_first_finding(shell, tmp_path):
     assert shell("pytest", "--backend", "samples:top_left", "-k", "key_permutation", *BRIEFLY).returncode == 0
     assert list(report_in(tmp_path)["runs"][0]["properties"]) == ["key_permutation"]
@@ -77,6 +86,8 @@ def test_a_lost_xdist_worker_is_never_a_pass(shell):
         (["--backend", "sdpa", "--attn-device", "gpu"], "no torch device"),
         (["--backend", "sdpa", "--attn-report", __file__], "must be a folder"),
         (["--backend", "sdpa", "--attn-cases", "nowhere"], "nowhere"),
+        (["--attn-time", "1"], "Add --attn-backend"),
+        (["--backend", "sdpa", "-k", "determinism", *BRIEFLY], "only notes"),
         (["--backend", "sdpa", "-k", "no_such_property"], "Nothing was checked"),
         (["--backend", "samples:declines_everything", *BRIEFLY], "every case was declined (not today)"),
         (["--backend", "samples:always_raises", *BRIEFLY], "no kernel image"),

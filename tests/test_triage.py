@@ -81,6 +81,11 @@ def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
     assert search.summary().checked > 100
 
 
+def test_a_trigger_names_nothing_that_only_came_with_the_queries(backends):
+    (fault,) = faults_in(backends("samples:aborts_past_3_causal_queries"), 200)
+    assert fault.stated_trigger == {"causal": True, "q_len": Between(at_least=4)}
+
+
 def test_an_abort_is_a_finding(backends):
     fault = first_fault(backends("samples:aborts_when_causal"))
     assert "SIGABRT" in fault.diagnosis

@@ -95,8 +95,9 @@ def test_a_quantised_kernel_is_held_to_its_declared_limit(backends):
     assert first_failure(CountedSearch(backends("zoo:int8_inside"), 1500))
 
 
-def test_the_search_moves_to_the_cases_that_a_backend_takes(backends):
-    search = CountedSearch(backends("samples:takes_one_case_in_a_thousand"), 5000)
+@pytest.mark.parametrize("name", ["takes_one_case_in_a_thousand", "decodes_one_model"])
+def test_the_search_moves_to_the_cases_that_a_backend_takes(backends, name):
+    search = CountedSearch(backends(f"samples:{name}"), 3000)
     assert first_failure(search) is None
     assert search.summary().checked > 200
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
 from attncheck.harness.case import Case, Dtype, Layout, MaskShape, Storage
@@ -59,7 +59,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class Spec:
-    """The arguments of `@backend`, which docs/backends.md explains, and what the signature adds."""
+    """The arguments of `@backend`, which docs/own-backend.md explains, and what the signature adds."""
 
     layout: Literal["bhsd", "bshd"] = "bhsd"
     causal: Literal["lower_right", "top_left"] = "lower_right"
@@ -104,6 +104,7 @@ class Spec:
 
     keywords: frozenset[str] = frozenset()
     always: frozenset[str] = frozenset()  # passed in every call
+    left_alone: tuple[str, ...] = ()  # parameters that are no keyword of the contract
 
     @functools.cached_property
     def missing(self) -> tuple[str, ...]:
@@ -123,21 +124,25 @@ class Description:
 
     spec: Spec
     has_predicate: bool
-    has_setup: bool
+    setup_at: str | None  # the attributes that lead from the backend to its Spec, if that has a `setup`
     versions: dict[str, str]
     device: str
     hardware: str
     gpus: int
 
 
-DECLARATIONS = tuple(field.name for field in fields(Spec) if field.name not in ("keywords", "always"))
+DECLARATIONS = tuple(field.name for field in fields(Spec) if field.name not in ("keywords", "always", "left_alone"))
 
 
-def backend(function: Callable[..., Any] | None = None, /, **declared: Any) -> Callable[..., Any]:
+def backend(function: Callable[..., Any] | None = None, /, **declarations: Any) -> Callable[..., Any]:
     """State a backend's conventions and limits. The decorated function works as before."""
-    spec = Spec(**{name: _checked(name, value) for name, value in declared.items()})
+    spec = Spec(**{name: _checked(name, value) for name, value in declarations.items()})
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        if inspect.isclass(function):
+            function.attncheck_spec = spec  # type: ignore[attr-defined]
+            return function
+
         # A wrapper, so that one function can be declared in several ways.
         @functools.wraps(function, updated=())
         def declared_backend(*args: Any, **kwargs: Any) -> Any:
@@ -175,11 +180,20 @@ def _checked(name: str, value: Any) -> Any:
     return tuple(items) if many else items[0]
 
 
+def declared(function: Any) -> tuple[Spec, str]:
+    """The declarations on a callable, on its `forward` or `__call__`, or under a partial; and the way to them."""
+    for way in ("", ".forward", ".__call__", ".func"):
+        holder = getattr(function, way[1:], None) if way else function
+        if isinstance(spec := getattr(holder, "attncheck_spec", None), Spec):
+            return spec, f"{way}.attncheck_spec"
+    return Spec(), ""
+
+
 def read_spec(function: Any, name: str) -> Spec:
     """A backend's declarations together with the keywords that it names."""
     if inspect.isclass(function) or not callable(function):
         raise UsageError(f"{name} is not a function. Name a function, or an instance of an nn.Module.")
-    spec: Spec = getattr(function, "attncheck_spec", Spec())
+    spec = declared(function)[0]
     inner = inspect.unwrap(function)
     try:
         signature = inspect.signature(getattr(inner, "forward", function))
@@ -199,7 +213,8 @@ def read_spec(function: Any, name: str) -> Spec:
     if spec.variants and "variant" not in keywords:
         raise _unusable(name, "it declares variants but has no `variant` keyword")
     always = frozenset(p.name for p in known if p.default is p.empty or _on_by_default(p))
-    return Spec(**{key: getattr(spec, key) for key in DECLARATIONS}, keywords=keywords, always=always)
+    unnamed = tuple(p.name for p in named if p.name not in KEYWORDS)
+    return replace(spec, keywords=keywords, always=always, left_alone=unnamed)
 
 
 def _on_by_default(parameter: inspect.Parameter) -> bool:

@@ -76,9 +76,9 @@ class Search:
         self.uncounted += self.elapsed
         next_progress = 10.0
         for step in self._steps():
-            outcome = self.take(step) if step else None
-            if outcome:
-                self.schedule.report(self.was_accepted(outcome))
+            returned = self.subject.returned
+            if outcome := self.take(step) if step else None:
+                self.schedule.report(self.was_accepted(outcome) and self.subject.returned > returned)
             if self.progress and self.elapsed > next_progress:
                 next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 20)
                 self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")

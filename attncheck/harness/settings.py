@@ -9,6 +9,7 @@ from typing import Any, Literal
 import tomli
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from attncheck.harness.errors import UsageError
 from attncheck.harness.files import plain_keys, read_document, validated
 from attncheck.harness.generation.workload import Workload, from_config
 
@@ -81,6 +82,8 @@ def read_settings(options: dict[str, Any], start: Path | None = None) -> Setting
         table |= {name: path.parent / table[name] for name in PATHS if table.get(name)}
     given = {name: value for name, value in options.items() if value is not None}
     settings = validated(Settings, table | given, "options")
+    if settings.cases and not settings.cases.exists():
+        raise UsageError(f"{settings.cases}: the folder of saved cases does not exist")
     if settings.model:
         own = settings.workload.model_dump(exclude_unset=True) if settings.workload and "model" not in given else {}
         settings.workload = from_config(settings.model).model_copy(update=own)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 import subprocess
 import sys
 import tempfile
@@ -108,6 +107,7 @@ def script_files(finding: Finding, recording: Recording, library: Library) -> di
             allowed = np.where(claim.allowed == 0, 0.0, _rounded_up(claim.allowed))
         check = {
             "output": claim.output,
+            "says": repr(f"{STILL_THERE}: {claim.says}"),
             "expected": writer.values(claim.expected, "float64", "expected"),
             "allowed": writer.values(allowed, "float64", "allowed"),
             "measure": None if simple else standalone_source(MEASURES[claim.measure]),
@@ -163,15 +163,14 @@ def _literal(number: Any, dtype: str) -> str:
     return repr(same).removesuffix(".0")
 
 
-def reproduces(finding: Finding, python: str | None, timeout: float, paths: list[str]) -> bool:
+def reproduces(finding: Finding, python: str | None, timeout: float) -> bool:
     """Runs the script, and tells the bug from any other way that it might fail."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in finding.files.items():
             Path(folder, name).write_bytes(content)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([*paths, os.environ.get("PYTHONPATH", "")])}
         command = [python or sys.executable, str(Path(folder, "repro.py"))]
         try:
-            ran = subprocess.run(command, capture_output=True, timeout=timeout + 600, env=environment, check=False)
+            ran = subprocess.run(command, capture_output=True, timeout=timeout + 600, check=False)
         except subprocess.TimeoutExpired:
             return finding.symptom == "hang"
     said = (ran.stdout + ran.stderr).decode(errors="replace")

@@ -26,7 +26,7 @@ def finding_text(finding: Finding, folder: Path | None) -> str:
     if finding.kernels:
         lines.append(f"  kernel: {printable(', '.join(finding.kernels))}")
     if finding.also:
-        lines.append(f"  also breaks: {', '.join(finding.also)}")
+        lines.append(f"  also fails: {', '.join(finding.also)}")
     if finding.meets_model is not None:
         lines.append(f"  your model {'can meet this' if finding.meets_model else 'was not seen to meet this'}")
     if finding.grids:

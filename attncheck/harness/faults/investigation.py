@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from attncheck.harness.case import Case
 from attncheck.harness.evidence import Failure, excess
 from attncheck.harness.faults.diagnosis import Explanation, explain, locate_error
 from attncheck.harness.faults.isolate import find_trigger, in_words
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.faults.shrink import Shrinker
-from attncheck.harness.faults.trigger import Trigger, family
+from attncheck.harness.faults.trigger import Trigger, family, holds
 from attncheck.harness.findings import LIMIT_ADVICE
 from attncheck.harness.subject import Step, Subject
 
@@ -28,6 +29,7 @@ class Fault:
     trigger: Trigger | None = None  # None until it has been looked for
     explanation: Explanation | None = None
     routes: list[Trigger] = field(default_factory=list)  # every trigger seen to lead to it
+    cases: list[Case] = field(default_factory=list)  # the shrunk case of each
     breaks: set[str] = field(default_factory=set)
     faint: bool = False  # it depends on the values drawn, or is barely past the bound
     seconds_to_find: float = 0.0
@@ -43,11 +45,17 @@ class Fault:
         return bool(self.failure.claim and self.failure.claim.says)
 
     @property
+    def stated_trigger(self) -> Trigger:
+        """The conditions that every shrunk case of this fault has."""
+        conditions = (self.trigger or {}).items()
+        return {name: each for name, each in conditions if all(holds(name, each, case) for case in self.cases)}
+
+    @property
     def diagnosis(self) -> str:
         known, symptom = self.known, self.failure.symptom
         subject = {"error": "the backend raises ", "crash": "the backend ", "hang": "the backend "}.get(symptom, "")
         what = self.explanation.sentence if self.explanation else subject + self.place
-        when = [in_words(self.trigger or {})]
+        when = [in_words(self.stated_trigger)]
         if known.before:
             when.append(f"only after {len(known.before)} earlier call{'s' * (len(known.before) > 1)}")
         if known.tries > 1:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from attncheck.harness.case import Case
+from attncheck.harness.contract import Spec
 from attncheck.harness.evidence import Failure
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.faults.shrink import SWITCHES
@@ -61,7 +62,10 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
         other = removed(name, condition, case, lab.spec)
         if holds(name, condition, fit(other, lab.spec)) or (case.sequences and "_len" in name):
             continue  # the backend's limits allow nothing else
-        if not lab.fails_near(known, other) and not lab.out_of_time:
+        if (
+            not any(lab.fails_near(known, each) for each in _keeping_queries(other, name, lab.spec))
+            and not lab.out_of_time
+        ):
             narrowed = name in NARROWED and condition is True
             trigger[name] = _failing_values(lab, known, name, list(OPTIONS[name])) if narrowed else condition
     if "window" in trigger:
@@ -71,6 +75,15 @@ def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
         if len(failing) < len(options) and not lab.out_of_time:
             trigger[name] = list(failing)
     return trigger
+
+
+def _keeping_queries(other: Case, removed: str, spec: Spec) -> list[Case]:
+    """A case with no empty row loses queries when it has too few keys, and that loss may be the real cure."""
+    if other.sequences or fit(other, spec).q_len >= other.q_len:
+        return [other]
+    if removed == "empty_rows" and can_square(other):
+        return [other, other.edit(kv_len=other.q_len, kv_lens=other.kv_lens and (other.q_len,))]
+    return [other, other.edit(empty_rows=True)]
 
 
 def _failing_values(lab: Lab, known: Reproducer, name: str, options: list[Any]) -> Condition:

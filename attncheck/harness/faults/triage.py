@@ -127,6 +127,8 @@ class Triage:
 
         same = next((earlier for earlier in self.faults[:-1] if earlier.is_same_as(fault)), None)
         (same or fault).routes.append(fault.trigger or {})
+        if fault.known.confirmed:
+            (same or fault).cases.append(fault.known.case)
         if same is None:
             return fault
         self.faults.pop()

@@ -16,6 +16,7 @@ from attncheck.harness.trial import Property
 HYPOTHESIS_EVERY = 32  # steps; its draws cost several times the sweep's, and spread less
 HYPOTHESIS_FROM = 1000  # steps; importing it costs as much as a hundred
 FIRST_CHEAP = 60  # steps, in which every property meets a small case
+SMALL = 1500  # a cost
 DRAWS = 60  # for one step, before its property is passed over this time
 
 
@@ -37,16 +38,17 @@ class Schedule:
         """Properties take turns in proportion to their weights. `only` asks for a small case for one."""
         self.taken += 1
         chosen = only or self._next_property()
-        largest = 1500 if only or self.taken <= FIRST_CHEAP else 1e9
+        small = only or self.taken <= FIRST_CHEAP
         for draw in range(DRAWS):
             self.sweep.begin()
+            largest = SMALL if small and not self.sweep.parent else 1e9  # a picky backend may take no small case
             if draw == 0 and not only and self.taken > HYPOTHESIS_FROM and self.taken % HYPOTHESIS_EVERY == 0:
                 case = next(self.drawn_cases)
             else:
                 choices = [name for name in chosen.any_of if name not in self.spec.missing]
                 wanted = (*chosen.uses, *([self.sweep.rng.choice(choices)] if choices else []))
                 case = draw_case(self.sweep, self.spec, wanted, largest)
-            if self.focus and largest > 1500:
+            if self.focus and not small:
                 case = self.focus(case, self.sweep)
             if "steps" in chosen.uses:
                 case = case.edit(steps=next(self.drawn_lives))

@@ -68,14 +68,16 @@ CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "st
 NEEDS_TWO: dict[Any, str] = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
 NEEDS_TWO["broadcast_batch"] = "batch"
 TIED: Weights = {(): 2, ("v_layout",): 2.5, ("v_layout", "q_layout"): 1}
-# Where to look when a backend has taken nothing yet: even the pickiest take a plain square of whole tiles.
-_SQUARE = {"density": 0.08, "family": "dense", "relation": "equal", "kv_len_near": 0, "allowance": 200_000}
-_SQUARE |= {"batch": 1, "kv_heads": 1, "group": 1}
-TUTORIAL_CHOICES: list[dict[Any, Any]] = [
-    {("pick", name): value for name, value in (_SQUARE | {"kv_len": length, "head_dim": dim}).items()}
-    for length in (128, 256)
-    for dim in (16, 32, 64, 128)
-]
+# Where to look while a backend has taken nothing: even the pickiest take a plain case with some model's sizes.
+_PLAIN_CASE = {"density": (0.08,), "family": ("dense",), "allowance": (1_200_000,), "kv_len_near": (0,)}
+USUAL_CHOICES: dict[str, tuple[Any, ...]] = _PLAIN_CASE | {
+    "relation": ("equal", "equal", "decode", "few"),
+    "kv_len": (128, 128, 256, 16),
+    "head_dim": (16, 32, 64, 64, 128, 128, 256),
+    "batch": (1, 1, 2),
+    "kv_heads": (1, 1, 2, 4, 8),
+    "group": (1, 1, 1, 1, 2, 4, 8, 16),
+}
 
 
 def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest: float = 1e9) -> Case:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from attncheck.harness.generation.chooser import Weights
-from attncheck.harness.generation.space import TUTORIAL_CHOICES
+from attncheck.harness.generation.space import USUAL_CHOICES
 
 MOST_CHOICES = 1024
 
@@ -27,7 +27,7 @@ class Sweep:
         self.made: dict[Any, Any] = {}
         self.novelty = np.zeros(MOST_CHOICES, np.int8)
         mutate = self.rng.random() < min(0.9, 2 * self.refusal_rate - 0.3)
-        self.parent = self.rng.choice(self.accepted or TUTORIAL_CHOICES) if mutate else {}
+        self.parent = self._parent() if mutate else {}
 
     def end(self, accepted: bool) -> None:
         self.unmet[np.ix_(self.chosen, self.chosen)] = 0
@@ -56,8 +56,13 @@ class Sweep:
     def below(self, name: str, limit: int) -> int:
         return self.rng.randrange(limit)
 
+    def _parent(self) -> dict[Any, Any]:
+        if self.accepted:
+            return self.rng.choice(self.accepted)
+        return {("pick", name): self.rng.choice(options) for name, options in USUAL_CHOICES.items()}
+
     def _inherits(self, key: tuple[str, str]) -> bool:
-        return key in self.parent and self.rng.random() < 0.85
+        return key in self.parent and (not self.accepted or self.rng.random() < 0.85)
 
     def _id(self, name: str, option: Any) -> int:
         if len(self.ids) < MOST_CHOICES:

@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.metadata
 import inspect
+import os
 import platform
 import re
 import sys
@@ -22,9 +23,10 @@ import torch
 
 from attncheck.harness.call import Argument, Request, Result
 from attncheck.harness.case import Case
-from attncheck.harness.contract import Description, read_spec
+from attncheck.harness.contract import Description, declared, read_spec
 from attncheck.harness.errors import UsageError
 from attncheck.harness.worker.source import standalone_source
+from attncheck.harness.worker.state import snapshot, users_modules
 
 LARGEST_WATCHED = 2**30  # elements; a larger buffer only spreads a few rows apart, and stays untouched
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
@@ -55,7 +57,7 @@ class Executor:
         return Description(
             portable,
             bool(self.spec.accepts),
-            bool(self.spec.setup),
+            declared(self.function)[1] if self.spec.setup else None,
             versions,
             str(self.device),
             hardware,
@@ -65,7 +67,7 @@ class Executor:
     def refuses(self, case: Case) -> str | None:
         assert self.spec.accepts
         try:
-            verdict = self.spec.accepts(case)
+            verdict = self.spec.accepts(case.edit(v_dim=case.out_dim))
         except Exception as error:
             raise UsageError(f"the `accepts` predicate raised {_one_line(error)}") from None
         return None if verdict else "ruled out by its `accepts` predicate"
@@ -73,6 +75,10 @@ class Executor:
     def source(self, lines: list[int]) -> tuple[str, str]:
         return standalone_source(self.function, self.spec.setup, set(lines))
 
+    def state(self, home: str) -> dict[str, dict[str, str]]:
+        return snapshot([home, *users_modules()])
+
+    @torch.inference_mode(False)  # in the user's own process, theirs would hide the backward pass
     def execute(self, request: Request) -> Result:
         buffers: dict[str, torch.Tensor] = {}
         try:
@@ -102,7 +108,7 @@ class Executor:
                     result.arrays[name] = output.detach().to("cpu", wide, copy=True).numpy()
         except (NotImplementedError, torch.cuda.OutOfMemoryError) as error:
             return Result("declined", str(error).partition("\n")[0][:160] or "NotImplementedError")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{Path(frame.filename).name}:{frame.lineno}"
             message = _one_line(error) if str(error) else f"{type(error).__name__}: {frame.line}"
@@ -187,6 +193,7 @@ class Executor:
             return tracer
 
         previous = sys.gettrace()
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
         with torch.autograd.profiler.profile() as profile:  # type: ignore[no-untyped-call]
             sys.settrace(tracer)
             try:
@@ -204,7 +211,9 @@ def _imported(target: str) -> Any:
     try:
         return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
     except (Exception, SystemExit) as error:
-        raise UsageError(f"cannot import {target}: {_one_line(error)}") from None
+        lost = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+        advice = ". Run from the folder that holds it, or put that folder on PYTHONPATH." * lost
+        raise UsageError(f"cannot import {target}: {_one_line(error)}{advice}") from None
 
 
 def _usable_device(asked: str | None, declared: str | None, name: str, hint: str) -> torch.device:

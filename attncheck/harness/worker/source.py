@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import ast
 import inspect
+import os
+import sys
+import sysconfig
 import textwrap
 from collections.abc import Callable
 from typing import Any
+
+
+def is_installed(path: str) -> bool:
+    """Whether a path belongs to Python or a library, and not to the user's own code."""
+    return "-packages" in path or path.startswith(
+        (sysconfig.get_path("stdlib"), os.path.dirname(sys.executable) + os.sep)
+    )
 
 
 def standalone_source(

@@ -1,0 +1,65 @@
+"""`attncheck.check`: the front door for a project's own tests, and for notebooks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from attncheck.engine import Backend, examine, opened, select, target_of
+from attncheck.harness.errors import UsageError
+from attncheck.harness.findings import Report, Status
+from attncheck.harness.settings import Settings, read_settings
+from attncheck.harness.subject import Subject
+from attncheck.harness.trial import Property
+from attncheck.reports.folder import write_report
+from attncheck.reports.terminal import summary_text
+
+
+def check(backend: Backend, properties: Sequence[str | Property] | None = None, **options: Any) -> Report:
+    """Checks a backend, and raises AssertionError on a finding or if nothing was checked.
+
+    `properties` takes names and `@invariant` functions; `options` are those of `[tool.attncheck]`.
+    Files are written only if `report` names a folder.
+    """
+    __tracebackhide__ = True
+    settings, chosen = read_settings(options), select(properties)
+    settings.report = settings.report if options.get("report") else None
+    with _opened_as_the_caller_has_it(backend, settings) as (subject, remarks):
+        report = examine(subject, chosen, settings)
+    report.runs[0].remarks += remarks
+    if settings.report:
+        write_report(report, settings.report)
+    if report.status == Status.INTERRUPTED:
+        raise KeyboardInterrupt
+    if report.status != Status.PASSED:
+        raise AssertionError(summary_text(report, settings.report))
+    return report
+
+
+@contextlib.contextmanager
+def _opened_as_the_caller_has_it(backend: Backend, settings: Settings) -> Iterator[tuple[Subject, list[str]]]:
+    """In a worker, unless a fresh import there is not the function that the caller holds."""
+    target, why = target_of(backend), "it has no importable name"
+    with contextlib.ExitStack() as stack:
+        if isinstance(target.function, str):
+            try:
+                subject = stack.enter_context(opened(target, settings))
+            except UsageError as error:
+                if isinstance(backend, str) or not str(error).startswith("cannot import"):
+                    raise
+            else:
+                changed = not isinstance(backend, str) and _changed_here(subject, backend.__module__)
+                if not changed:
+                    yield subject, []
+                    return
+                why = f"{changed} is not what a fresh process has"
+                stack.close()
+        subject = stack.enter_context(opened(target._replace(function=backend), settings))
+        yield subject, [f"it ran in this process, where a crash or a hang is not caught: {why}"]
+
+
+def _changed_here(subject: Subject, module: str) -> str | None:
+    from attncheck.harness.worker.state import first_difference  # imports torch
+
+    return first_difference(subject.runner.ask("state", module))
