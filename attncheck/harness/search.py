@@ -76,12 +76,16 @@ class Search:
         self.uncounted += self.elapsed
         next_progress = 10.0
         for step in self._steps():
-            returned = self.subject.returned
-            if outcome := self.take(step) if step else None:
-                self.schedule.report(self.was_accepted(outcome) and self.subject.returned > returned)
+            if step:
+                self._take_and_learn(step)
             if self.progress and self.elapsed > next_progress:
                 next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 20)
                 self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")
+
+    def _take_and_learn(self, step: Step) -> None:
+        returned = self.subject.returned
+        if outcome := self.take(step):
+            self.schedule.report(self.was_accepted(outcome) and self.subject.returned > returned)
 
     def _steps(self) -> Iterator[Step | None]:
         while self.schedule.queue and not self.out_of_time and not self.done:

@@ -103,6 +103,7 @@ class Trial:
     def expected(self, call: Call | None = None, grads: bool = True) -> Expected:
         call = call or self.call
         if not self.latest_expected or self.latest_expected[0] is not call:
+            self.latest_expected = None  # at 128k keys, two at once are a gigabyte
             on_device = self.device.startswith("cuda") and call.case.scores >= ON_DEVICE_FROM
             self.latest_expected = call, expect(call, self.spec, grads=grads, device=self.device if on_device else None)
         return self.latest_expected[1]

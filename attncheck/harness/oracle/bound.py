@@ -54,6 +54,7 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     v, out = p.v - centre, f.out - centre
     square = w @ (v * v) + row_sum(w) * out * out
     variance = (square - 2 * out * (w @ v)).clip(0, None) + square * 2.0**-45 + w_sink * f.out * f.out
+    del v  # as large as the cache
     moved_size, value_size = w @ v_size, f.weights @ v_size
     shift = xp.minimum(xp.sqrt(w_total * variance), moved_size + w_total * abs(f.out))
     if p.sinks is not None:

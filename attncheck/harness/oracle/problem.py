@@ -36,15 +36,15 @@ def unfold(call: Call, spec: Spec) -> Problem:
     q_size = np.abs(q)
     if "rotary_cos" in call:
         q, q_size = rotated(q, call)
-    cache = cache_after(call)
-    k, v, k_size = (_gathered(cache[name], call) for name in ("k", "v", "k_size"))
+    k, v, k_size = (_gathered(stored, call) for stored in cache_after(call).values())
     if "k_scale" in call:
         k_scale, v_scale = (call[name][:, None, None] for name in ("k_scale", "v_scale"))
         k, k_size, v = k * k_scale, k_size * k_scale, v * v_scale
 
     where = locate(call, spec, rows, k.shape[2])
     if "kv_lens" in call:  # unused slots may hold NaN
-        k, v, k_size = (np.where(where.owned.swapaxes(2, 3), x, 0.0) for x in (k, v, k_size))
+        for array in (k, v, k_size):
+            np.copyto(array, 0.0, where=~where.owned.swapaxes(2, 3))
     if 1 < k.shape[1] < q.shape[1]:
         k, v, k_size = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v, k_size))
 

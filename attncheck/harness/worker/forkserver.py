@@ -24,7 +24,7 @@ class _PortablePickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value).__name__ == "ndarray":
-            return type(value), (value.shape, value.dtype.str, bytearray(value.tobytes()))
+            return type(value), (value.shape, value.dtype.str, bytearray(value.ravel().data))
         return NotImplemented
 
 
