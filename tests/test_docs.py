@@ -1,0 +1,20 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from attncheck.harness.case import PLAIN
+from attncheck.harness.contract import DECLARATIONS, KEYWORDS
+from attncheck.properties import PROPERTIES
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_every_property_is_listed_with_its_own_reason():
+    rows = re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (DOCS / "properties.md").read_text())
+    assert {(each.name, each.reason) for each in PROPERTIES} <= set(rows)
+
+
+@pytest.mark.parametrize(("page", "names"), [("properties.md", PLAIN), ("own-backend.md", (*DECLARATIONS, *KEYWORDS))])
+def test_every_name_that_users_type_is_in_the_manual(page, names):
+    assert set(names) <= set(re.findall(r"`(\w+)", (DOCS / page).read_text()))
