@@ -1,7 +1,5 @@
 """What can be checked of the GPU adapters without a GPU: real signatures, argument checks, shapes and masks."""
 
-import ast
-import importlib.metadata
 import inspect
 
 import numpy as np
@@ -9,11 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from attncheck.adapters import flash, flash4, sdpa, torch_packed, xformers
 from attncheck.harness.case import Case
 from attncheck.harness.contract import read_spec
 from attncheck.harness.generation.build import build
+from attncheck.harness.generation.limits import fit
 from attncheck.harness.generation.strategies import cases
 from attncheck.harness.oracle.problem import unfold
 from attncheck.harness.worker.conventions import present
@@ -23,12 +23,14 @@ def cases_for(adapter):
     return cases(read_spec(adapter, "adapter"), largest=3000)
 
 
-def call_on_meta(adapter, case):
-    """Meta tensors run a library's Python checks and shape functions, and no kernel."""
+def call_without_data(adapter, case, device="meta"):
+    """Meta and fake tensors run a library's Python checks and shape functions, and no kernel."""
     spec = read_spec(adapter, "adapter")
     request = present(build(case, spec), spec)
     tensors = {
-        name: torch.tensor(x.values, dtype=getattr(torch, x.dtype), device="cpu" if x.dtype == "int32" else "meta")
+        name: torch.tensor(x.values)
+        if (x.dtype, device) == ("int32", "meta")
+        else torch.empty(x.values.shape, dtype=getattr(torch, x.dtype), device=device)
         for name, x in request.arguments.items()
         if name != "dout"
     }
@@ -41,7 +43,7 @@ def call_on_meta(adapter, case):
 @settings(max_examples=60)
 @given(cases_for(torch_packed.varlen))
 def test_varlen_attn_takes_our_calls(case):
-    call_on_meta(torch_packed.varlen, case)
+    call_without_data(torch_packed.varlen, case)
 
 
 @pytest.mark.parametrize("adapter", [sdpa.efficient, sdpa.cudnn])
@@ -57,7 +59,7 @@ def test_a_forced_kernel_that_cannot_run_is_declined_and_never_replaced(adapter)
 def test_flash_attn_takes_our_calls(case):
     flash._run_on_interpreter()
     try:
-        call_on_meta(flash.on_gpu, case)
+        call_without_data(flash.on_gpu, case)
     except NotImplementedError:
         pass
     except Exception as error:
@@ -69,16 +71,27 @@ def test_flash_attn_takes_our_calls(case):
 
 
 @pytest.mark.libraries
-def test_flash4_has_every_keyword_that_we_pass():
-    source = importlib.metadata.distribution("flash-attn-4").locate_file("flash_attn/cute/interface.py").read_text()
-    functions = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
-    dense, varlen = ({a.arg for a in functions[f"flash_attn{kind}_func"].args.args} for kind in ("", "_varlen"))
-    ours = ast.parse(inspect.getsource(inspect.unwrap(flash4.flash4))).body[0].body
-    nodes = [node for statement in ours for node in ast.walk(statement)]
-    passed = {node.arg for node in nodes if isinstance(node, ast.keyword) and node.arg}
-    passed |= {key.value for node in nodes if isinstance(node, ast.Dict) for key in node.keys}
-    assert {"softmax_scale", "learnable_sink", "page_table"} <= passed <= varlen
-    assert {name for name in passed if not name.endswith(("_q", "_k", "_table"))} <= dense
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"causal": True, "window": (3, None), "softcap": 2.5, "return_lse": True, "dtype": "float16"},
+        {"sinks": "normal", "scale": 0.3, "head_dim": 24, "v_dim": 128},
+        {"kv_lens": (5, 9), "page_size": 128, "return_lse": True},
+        {"sequences": ((2, 3), (4, 5)), "return_lse": True},
+    ],
+)
+def test_flash4_compiles_our_calls_for_an_h100(monkeypatch, changes):
+    for name, value in {
+        "FLASH_ATTENTION_ARCH": "sm_90",
+        "CUTE_DSL_ARCH": "sm_90a",
+        "FLASH_ATTENTION_NUM_SMS": "132",
+    }.items():
+        monkeypatch.setenv(name, value)
+    flash4._import_flash4()
+    case = Case(batch=2, q_heads=4, kv_heads=2, q_len=3, kv_len=131, head_dim=16, dtype="bfloat16").edit(**changes)
+    with FakeTensorMode():
+        call_without_data(flash4.flash4, fit(case, read_spec(flash4.flash4, "flash4")), "cuda")
 
 
 @pytest.mark.interpreted

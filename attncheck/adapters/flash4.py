@@ -48,10 +48,9 @@ def flash4(
     options.update(window_size=window or (None, None), softcap=softcap or 0.0, learnable_sink=sinks)
     if cu_seqlens is not None:
         keys = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
-        options.update(cu_seqlens_q=cu_seqlens, max_seqlen_q=int(cu_seqlens.diff().max()))
-        options.update(cu_seqlens_k=keys, max_seqlen_k=int(keys.diff().max()))
-        out, lse = flash_attn_varlen_func(q[0], k[0], v[0], **options)
-        return (out[None], lse[None]) if return_lse else out[None]
+        q, k, v = (x.squeeze(0) for x in (q, k, v))
+        out, lse = flash_attn_varlen_func(q, k, v, cu_seqlens_q=cu_seqlens, cu_seqlens_k=keys, **options)
+        return (out.unsqueeze(0), lse.unsqueeze(0)) if return_lse else out.unsqueeze(0)
     if kv_lens is not None:
         out, lse = flash_attn_varlen_func(q, k, v, seqused_k=kv_lens, page_table=block_table, **options)
     else:

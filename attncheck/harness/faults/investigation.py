@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from attncheck.harness.case import Case
 from attncheck.harness.evidence import Failure, excess
 from attncheck.harness.faults.diagnosis import Explanation, explain, locate_error
-from attncheck.harness.faults.isolate import find_trigger, in_words
+from attncheck.harness.faults.isolate import NARROWED, find_trigger, in_words
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.faults.shrink import Shrinker
 from attncheck.harness.faults.trigger import Trigger, family, holds
@@ -47,8 +47,13 @@ class Fault:
     @property
     def stated_trigger(self) -> Trigger:
         """The conditions that every shrunk case of this fault has."""
-        conditions = (self.trigger or {}).items()
-        return {name: each for name, each in conditions if all(holds(name, each, case) for case in self.cases)}
+        stated: Trigger = {}
+        for name, condition in (self.trigger or {}).items():
+            if all(holds(name, condition, case) for case in self.cases):
+                stated[name] = condition
+            elif name in NARROWED and all(case.has(name) for case in self.cases):
+                stated[name] = True  # each case needs the option, with another value
+        return stated
 
     @property
     def diagnosis(self) -> str:
