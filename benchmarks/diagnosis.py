@@ -74,7 +74,7 @@ def main(seed, python, part, names):
             if faults:
                 first, case = faults[0], faults[0].known.case
                 cause = first.explanation and first.explanation.cause
-                traits = {LABELS.get(trait, trait) for trait in family(first.stated_trigger)}
+                traits = {LABELS.get(trait, trait) for trait in family(first.trigger or {})}
                 traits |= {"append"} if case.rotary else set()
                 needs = {{"group": "heads", "v_dim": "head_dim"}.get(need, need) for need in label.needs}
                 checks["no other cause than the label's"] = cause in (None, label.cause)

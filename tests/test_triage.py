@@ -3,6 +3,7 @@ import pytest
 import zoo
 from attncheck import engine
 from attncheck.harness.case import Case
+from attncheck.harness.faults.triage import Triage
 from attncheck.harness.faults.trigger import Between
 from attncheck.harness.subject import Step
 from attncheck.harness.trial import reference
@@ -83,7 +84,17 @@ def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
 
 def test_a_trigger_names_nothing_that_only_came_with_the_queries(backends):
     (fault,) = faults_in(backends("samples:aborts_past_3_causal_queries"), 200)
-    assert fault.stated_trigger == {"causal": True, "q_len": Between(at_least=4)}
+    assert fault.trigger == {"causal": True, "q_len": Between(at_least=4)}
+
+
+def test_a_fault_with_two_routes_claims_neither_as_the_only_one(backends):
+    subject = backends("zoo:head_index_wraps_at_256")
+    triage = Triage(subject, (), 30)
+    for kv_heads in (257, 1):
+        step = Step(reference, Case(q_heads=257, kv_heads=kv_heads, kv_len=2))
+        fault = triage.settle(step, subject.attempt(step).failure)
+        assert ("only with 257" in fault.diagnosis) == (kv_heads == 257)
+    assert len(triage.faults) == 1
 
 
 def test_an_abort_is_a_finding(backends):

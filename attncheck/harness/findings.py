@@ -77,6 +77,7 @@ class Finding(Record):
     diagnosis: str
     cause: str | None = None  # the rival explanation that fits, if one does
     trigger: Trigger = {}
+    other_triggers: bool = False  # whether it was also seen without that one
     symptom: Symptom
     output: str
     message: str

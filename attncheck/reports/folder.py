@@ -49,7 +49,7 @@ def _script(finding: Finding) -> str:
 
 
 def issue_markdown(finding: Finding) -> str:
-    trigger = in_words(finding.trigger)
+    trigger = in_words(finding.trigger, only=not finding.other_triggers)
     context = {"script": _script(finding), "trigger": trigger[:1].upper() + trigger[1:]}
     return render("issue.md.jinja", finding=finding, **context)
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from attncheck.harness.case import Case
 from attncheck.harness.evidence import Failure, excess
 from attncheck.harness.faults.diagnosis import Explanation, explain, locate_error
-from attncheck.harness.faults.isolate import NARROWED, find_trigger, in_words
+from attncheck.harness.faults.isolate import find_trigger, in_words
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.faults.shrink import Shrinker
-from attncheck.harness.faults.trigger import Trigger, family, holds
+from attncheck.harness.faults.trigger import Trigger, family, fires
 from attncheck.harness.findings import LIMIT_ADVICE
 from attncheck.harness.subject import Step, Subject
 
@@ -45,22 +45,15 @@ class Fault:
         return bool(self.failure.claim and self.failure.claim.says)
 
     @property
-    def stated_trigger(self) -> Trigger:
-        """The conditions that every shrunk case of this fault has."""
-        stated: Trigger = {}
-        for name, condition in (self.trigger or {}).items():
-            if all(holds(name, condition, case) for case in self.cases):
-                stated[name] = condition
-            elif name in NARROWED and all(case.has(name) for case in self.cases):
-                stated[name] = True  # each case needs the option, with another value
-        return stated
+    def has_one_route(self) -> bool:
+        return all(fires(self.trigger or {}, case) for case in self.cases)
 
     @property
     def diagnosis(self) -> str:
         known, symptom = self.known, self.failure.symptom
         subject = {"error": "the backend raises ", "crash": "the backend ", "hang": "the backend "}.get(symptom, "")
         what = self.explanation.sentence if self.explanation else subject + self.place
-        when = [in_words(self.stated_trigger)]
+        when = [in_words(self.trigger or {}, only=self.has_one_route)]
         if known.before:
             when.append(f"only after {len(known.before)} earlier call{'s' * (len(known.before) > 1)}")
         if known.tries > 1:

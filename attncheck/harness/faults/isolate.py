@@ -128,9 +128,10 @@ def _would_show(failure: Failure, outcome: Outcome) -> bool:
     return bool(((error > claim.allowed) & (error > other.allowed)).any())
 
 
-def in_words(trigger: Trigger) -> str:
-    parts = [_phrase(name, condition) for name, condition in trigger.items()]
-    return f"only {', '.join(parts)}" if parts else ""
+def in_words(trigger: Trigger, only: bool = True) -> str:
+    """`only` is for a fault that has not been seen without this trigger."""
+    parts = ", ".join(_phrase(name, condition) for name, condition in trigger.items())
+    return parts and (f"only {parts}" if only else f"{parts} (other inputs show it too)")
 
 
 def _phrase(name: str, condition: Condition) -> str:
