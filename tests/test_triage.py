@@ -34,6 +34,7 @@ def first_fault(subject, steps=4000):
         "empty_rows_average_values",
         "kv_lens_from_first_batch_row",
         "bias_added_before_scale",
+        "window_ignored_in_decode",
         "dq_scaled_twice",
         "backward_causal_top_left",
         "backward_ignores_window",
@@ -67,6 +68,12 @@ def test_a_fault_at_one_window_size_names_that_size(backends):
 
 def test_a_fault_that_needs_a_late_maximum_shrinks_to_its_tile(backends):
     assert first_fault(backends("zoo:output_not_rescaled_for_new_maximum")).known.case.kv_len == 129
+
+
+def test_a_fault_that_needs_two_equal_sizes_shrinks_both(backends):
+    subject, case = backends("zoo:axes_of_q_guessed_from_their_sizes"), Case(kv_len=2, q_layout="transposed")
+    step = Step(reference, case.edit(kv_heads=14, q_len=14))
+    assert Triage(subject, (), 30).settle(step, subject.attempt(step).failure).known.case.q_len == 2
 
 
 def test_a_fault_seen_under_one_mask_pattern_is_not_called_a_dropped_key(backends):

@@ -16,6 +16,7 @@ from attncheck.harness.faults.rivals import Rival, rivals
 from attncheck.harness.faults.trigger import MILD_LOGITS
 from attncheck.harness.oracle.expected import Range, expect
 from attncheck.harness.oracle.problem import unfold
+from attncheck.harness.oracle.reference import forward
 
 LEAST_FAILING_PROBES = 3
 
@@ -63,7 +64,9 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     if any(not rival.last_resort for rival in fitting.values()):
         scores = {sentence: score for sentence, score in scores.items() if score[1] or score[0] == len(agreed)}
     best = [fitting[sentence] for sentence, score in scores.items() if score == max(scores.values())]
-    if len({rival.cause for rival in best}) != 1:
+    # Between mistakes that give the same failures, only one that also predicts every pass can be preferred.
+    contested = len({rival.cause for rival in fitting.values() if not rival.last_resort}) > 1
+    if len({rival.cause for rival in best}) != 1 or (contested and max(scores.values())[0] < len(agreed)):
         return None
     return Explanation(best[0].cause, best[0].sentence)
 
@@ -125,6 +128,8 @@ def _probes(case: Case) -> Iterator[Case]:
         if case.window and seed % 2:
             longer = longer.edit(window=tuple(x if x is None else x + 1 + i for i, x in enumerate(case.window)))
         yield longer
+        if longer.window and None in longer.window and seed == 3:  # an open side hides where the window lies
+            yield longer.edit(window=tuple(1 if side is None else side for side in longer.window))
         if case.scores < 2**14 and seed < 5:
             wider = {"head_dim": max(case.head_dim, (6, 12, 20)[seed % 3]), "scale": case.scale and case.scale * 0.75}
             yield longer.edit(batch=max(2, case.batch), kv_heads=max(2 + seed % 2, case.kv_heads), **wider)
@@ -142,9 +147,12 @@ def locate_error(failure: Failure, spec: Spec) -> str:
     what = f"{name} is {'NaN or infinite' if failure.symptom == 'nan' else 'wrong'}"
     if claim.output in ("out", "lse", "dq") and call.rows is None:
         rows = wrong.reshape(*wrong.shape[:3], -1).any(-1)
-        visible = unfold(call, spec).visible[rows]
+        problem = unfold(call, spec)
+        visible = problem.visible[rows]
         if not visible.any():
             return f"{what} on rows with no visible key"
+        if (abs(forward(problem).lse[rows]) > 80).all():  # where exp leaves float32
+            return f"{what} on rows whose top score is beyond ±80"
         hidden = int(visible.argmax(-1).min())
         if hidden >= 8:
             return f"{what} on rows whose leading keys are hidden"

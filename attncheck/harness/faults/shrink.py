@@ -47,6 +47,7 @@ class Shrinker:
             for name in ("batch", "kv_heads", "group", "head_dim", "v_dim"):
                 self._lower_field(name)
             self._shrink_lengths()
+            self._lower_equal_sizes()
             self._prefer_more_keys()
             if self.case.without(*RECIPES) == start:
                 break
@@ -123,6 +124,13 @@ class Shrinker:
         self._try(self.case.edit(q_len=1), seeds=0)
         self._lower(self.case.kv_len, keys)
         self._lower_field("q_len")
+
+    def _lower_equal_sizes(self) -> None:
+        """A fault that needs two sizes to be equal outlasts no change to one of them."""
+        for size in {getattr(self.case, name) for name in SIZES}:
+            equal = [name for name in SIZES if getattr(self.case, name) == size and name != "q_heads"]
+            if size > 2 and len(equal) > 1:
+                self._try(*(self.case.edit(**dict.fromkeys(equal, smaller)) for smaller in (2, 3)))
 
     def _prefer_more_keys(self) -> None:
         """With one key, a wrong score shows only in the LSE, and a wrong position only in an empty row."""
