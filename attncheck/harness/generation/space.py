@@ -63,7 +63,6 @@ OFTEN |= dict.fromkeys(("mask_shape", "bias_shape", "bias_holes", "shared_prefix
 OFTEN |= {"q_layout": 0.8, "k_layout": 1.1, "v_layout": 0.7} | {"nan_slots": 4, "dropout_p": 0}
 CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "storage")
 
-
 # A layout is no different from the plain one unless this size is above 1.
 NEEDS_TWO: dict[Any, str] = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
 NEEDS_TWO["broadcast_batch"] = "batch"

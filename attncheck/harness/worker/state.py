@@ -28,7 +28,7 @@ def snapshot(modules: Iterable[str]) -> dict[str, dict[str, str]]:
     """A description of each module's globals, which is equal between processes that have changed none."""
     switches = {
         "default dtype": torch.get_default_dtype(),
-        "matmul precision": torch.get_float32_matmul_precision(),
+        "matmul precision": _matmul_precision(),
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "autocast": torch._C._is_any_autocast_enabled(),
         "choice of SDPA kernels": [
@@ -42,6 +42,13 @@ def snapshot(modules: Iterable[str]) -> dict[str, dict[str, str]]:
         name: {key: _described(value, 3) for key, value in space.items() if not key.startswith("__")}
         for name, space in spaces.items()
     }
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # how torch says that it was set for one kind of device
+        return "mixed"
 
 
 def first_difference(fresh: dict[str, dict[str, str]]) -> str | None:
