@@ -1,10 +1,9 @@
 """What a call may not do beside its answer. The first three are checked on every call of every property."""
 
-from typing import Any
 
 import numpy as np
 
-from attncheck.harness.case import LAYOUT_FIELDS
+from attncheck.harness.case import LAYOUT_FIELDS, Case
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.layouts import ALIASED
 from attncheck.harness.generation.limits import fit
@@ -30,26 +29,33 @@ def fresh_outputs(t: Trial) -> None:
     t.run(build(t.case.edit(seed=t.case.seed + 1), t.spec))
 
 
-@invariant(weight=2)
+def _after_one_of(t: Trial, siblings: list[Case]) -> None:
+    t.run(build(fit(siblings[t.rng.integers(len(siblings))], t.spec), t.spec))
+    t.run()
+
+
+@invariant(weight=1.5)
 def no_history(t: Trial) -> None:
     """A call gives the same whatever came before, even a call of the same shapes, or one that differs in one thing."""
     case = t.case
-    left, right = case.window or (None, None)
-    changes: list[dict[str, Any]] = [
-        {"scale": case.scale and case.scale * 2},
-        {"softcap": case.softcap and case.softcap * 2},
-    ]
-    changes += [{"window": (left, right + 1)}] if right is not None else []
-    changes += [{"window": (left // 2 or left + 1, right)}] if left is not None else []
-    if case.kv_lens:
-        changes += [{"kv_lens": case.kv_lens[::-1]}, {"kv_lens": tuple(n // 2 + 1 for n in case.kv_lens)}]
     options = [name for name in ("causal", "scale", "window", "softcap", "kv_lens", "alibi") if case.has(name)]
-    siblings = [case.without(name) for name in options]
-    siblings += [case.edit(seed=case.seed + 1, **change) for change in changes] * 3
+    siblings = [case.without(name) for name in options] + [case.edit(seed=case.seed + 1)] * 6
     siblings += [case.edit(dtype=t.spec.dtypes[t.rng.integers(len(t.spec.dtypes))])]
     siblings += [case.edit(**{name: getattr(case, name) + 1}) for name in ("q_len", "kv_len", "head_dim", "batch")]
-    t.run(build(fit(siblings[t.rng.integers(len(siblings))], t.spec), t.spec))
-    t.run()
+    _after_one_of(t, siblings)
+
+
+@invariant(any_of=["scale", "softcap", "window", "kv_lens"], weight=1.5)
+def no_stale_options(t: Trial) -> None:
+    """A call uses its own options, even after one of the same shapes that gave one of them another value."""
+    case = t.case
+    left, right = case.window or (None, None)
+    siblings = [case.edit(**{name: getattr(case, name) * 2 or 1.0}) for name in ("scale", "softcap") if case.has(name)]
+    siblings += [case.edit(window=(int(not left), right))] if left is not None else []
+    siblings += [case.edit(window=(left, int(not right)))] if right is not None else []
+    if case.kv_lens:
+        siblings += [case.edit(kv_lens=other) for other in (case.kv_lens[::-1], tuple(n // 2 for n in case.kv_lens))]
+    _after_one_of(t, siblings)
 
 
 @invariant(

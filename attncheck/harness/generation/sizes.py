@@ -9,7 +9,7 @@ from attncheck.harness.generation.chooser import Chooser, Weights
 TINY: Weights = {1: 2, 2: 1.5, 3: 1.5, 4: 1, 5: 1, 6: 0.5, 7: 0.5}
 TILE_EDGES: Weights = {8: 2, 16: 3, 32: 3.5, 48: 1, 64: 7, 96: 1, 128: 4.5, 160: 0.3, 192: 2.5, 256: 2.5, 320: 0.5}
 TILE_EDGES |= {384: 0.5, 512: 1.5, 768: 0.3, 1024: 0.8, 2048: 0.5, 4096: 0.3, 8192: 0.1}
-LONG: Weights = {16384: 0.05, 32768: 0.15, 65536: 0.25}
+LONG: Weights = {16384: 0.05, 32768: 0.15, 65536: 0.4}
 WIDE_WINDOWS: Weights = {2**8: 1, 2**12: 1, 2**15: 1, 2**16: 1, 2**17: 1}  # as models have, on a short prompt
 HEAD_DIMS: Weights = {1: 2, 2: 3, 3: 2, 4: 4, 5: 1, 7: 1, 8: 6, 12: 1, 16: 6, 20: 1, 24: 1, 32: 3, 33: 0.7}
 HEAD_DIMS |= {40: 1, 48: 0.7, 59: 0.3, 64: 3, 65: 0.3, 72: 0.5, 80: 0.7, 96: 0.7, 111: 0.3, 128: 1.5}
@@ -55,9 +55,9 @@ def _lengths(choose: Chooser, relation: str) -> tuple[int, int]:
     return (other if relation == "free" else kv_len + other), kv_len
 
 
-def draw_sizes(choose: Chooser, spec: Spec, plural: Collection[str | None]) -> dict[str, Any]:
-    """`plural` names the sizes that must be above 1."""
-    relation = choose.pick("relation", RELATIONS)
+def draw_sizes(choose: Chooser, spec: Spec, plural: Collection[str | None], tiled: bool) -> dict[str, Any]:
+    """`plural` names the sizes that must be above 1, and `tiled` asks for a whole tile of queries and keys."""
+    relation = "whole_tiles" if tiled else choose.pick("relation", RELATIONS)
     q_len, kv_len = _lengths(choose, relation)
     plural = {*plural, "batch", "group"} if relation == "long_cache" else plural
     dims = HEAD_DIMS if spec.head_dims is None else {dim: HEAD_DIMS.get(dim, 0.5) for dim in spec.head_dims}

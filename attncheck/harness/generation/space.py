@@ -17,7 +17,9 @@ def _evenly(options: Sequence[Any], **heavier: float) -> Weights:
     return {option: heavier.get(str(option), 1.0) for option in options}
 
 
-PATTERNS = _evenly(get_args(Pattern), random=3, prefix=3, suffix=1.5, blocks=2, documents=1.5, none=0.3, all=0.5)
+PATTERNS = _evenly(
+    get_args(Pattern), random=3, prefix=3, suffix=1.5, blocks=2, documents=1.5, pinholes=2, none=0.3, all=0.5
+)
 LAYOUTS = _evenly(get_args(Layout)[1:], guarded=3, transposed=5, broadcast_heads=2.5, huge_stride=0.4)
 GRADS = {("q", "k", "v", "bias"): 8, ("q", "k", "v"): 2} | _evenly(
     [("q",), ("k",), ("v",), ("bias",), ("q", "k"), ("k", "v"), ("q", "v"), ("v", "bias")]
@@ -66,6 +68,7 @@ CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "st
 # A layout is no different from the plain one unless this size is above 1.
 NEEDS_TWO: dict[Any, str] = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
 NEEDS_TWO["broadcast_batch"] = "batch"
+SPAN_TILES = {"pinholes", "documents", "blocks", "suffix"}  # on a small case these are just random masks
 TIED: Weights = {(): 2, ("v_layout",): 2.5, ("v_layout", "q_layout"): 1}
 # Where to look while a backend has taken nothing: even the pickiest take a plain case with some model's sizes.
 _PLAIN_CASE = {"density": (0.08,), "family": ("dense",), "allowance": (1_200_000,), "kv_len_near": (0,)}
@@ -95,17 +98,20 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
             return name in wanted or (family == "cache" and choose.chance(name, 0.35))
         return name in wanted or choose.chance(name, min(0.9, density * OFTEN.get(name, 1)))
 
-    fields = {name: choose.pick(name, options) for name, options in OPTIONS.items() if on(name)}
+    fields = {name: choose.pick(name, _declared(name, spec)) for name in OPTIONS if on(name)}
     # A soft cap flattens a common offset and a sink swamps it, so mostly an offset comes without them.
     if "offset" in fields and choose.chance("bare_offset", 0.75):
         fields = {name: value for name, value in fields.items() if name in wanted or name not in ("softcap", "sinks")}
     if "k_layout" in fields:  # real callers lay k and v out alike, and often q too
         fields |= dict.fromkeys(choose.pick("tied", TIED), fields["k_layout"])
+    plural = {*wanted, *(NEEDS_TWO.get(fields.get(name)) for name in LAYOUT_FIELDS[:3])}
+    patterns = {fields.get("mask"), fields.get("bias") and fields.get("bias_holes")}
+    tiled = bool(patterns & SPAN_TILES) and choose.chance("tiled", 0.4)
     case = Case(seed=choose.below("seed", 2**16)).edit(
         dtype=choose.pick("dtype", _evenly(spec.dtypes, float32=1.5)),
         variant=choose.pick("variant", _evenly(spec.variants or [None])),
         **fields,
-        **draw_sizes(choose, spec, {*wanted, *(NEEDS_TWO.get(fields.get(name)) for name in LAYOUT_FIELDS[:3])}),
+        **draw_sizes(choose, spec, plural, tiled),
     )
     case = trimmed(case, spec, choose, largest)
 
@@ -128,3 +134,11 @@ def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest
     if family == "packed":
         late["sequences"] = draw_sequences(choose, min(case.q_len, 300), min(case.kv_len, 300))
     return capped(fit(case.edit(**late), spec), spec, largest)
+
+
+def _declared(name: str, spec: Spec) -> Weights:
+    """Fitting would turn every shape that a backend lacks into its first one, and starve the others."""
+    options = OPTIONS[name]
+    if name.endswith("_shape"):
+        return {shape: weight for shape, weight in options.items() if shape in spec.mask_shapes} or options
+    return options
