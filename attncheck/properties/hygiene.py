@@ -1,6 +1,5 @@
 """What a call may not do beside its answer. The first three are checked on every call of every property."""
 
-
 import numpy as np
 
 from attncheck.harness.case import LAYOUT_FIELDS, Case
