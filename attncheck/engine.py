@@ -85,6 +85,11 @@ def known_findings(subject: Subject, settings: Settings, shipped: bool = True) -
     return [entry for entry in ledger.known if any(entry.applies(name, subject.description) for name in names)]
 
 
+def witness_steps(entries: Sequence[Entry], subject: Subject, properties: Sequence[Property]) -> list[Step]:
+    witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
+    return [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
+
+
 def blank_report(settings: Settings) -> Report:
     model = str(settings.workload) if settings.workload else None
     return Report(attncheck=__version__, seed=settings.seed, profile=settings.profile, model=model)
@@ -106,9 +111,7 @@ def examine(
     first = saved_steps(subject, properties, settings, remarks)
     if names := ", ".join(subject.spec.left_alone):
         remarks.append(f"never passed, since the contract has no such keyword (docs/own-backend.md): {names}")
-    if settings.strict:
-        witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
-        first += [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
+    first += witness_steps(entries, subject, properties) if settings.strict else []
     written: dict[Fault, Finding] = {}
 
     def write(fault: Fault, hurry: bool = False) -> Finding:

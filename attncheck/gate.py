@@ -11,7 +11,7 @@ from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import acceptance_of, entry_for, read_ledgers
 from attncheck.harness.findings import Change, Finding, Gate, Report
 from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Subject
+from attncheck.harness.subject import Step, Subject
 from attncheck.harness.worker.environments import interpreter_for
 from attncheck.properties import PROPERTIES
 from attncheck.reports.rendering import headline
@@ -29,7 +29,7 @@ def run_gate(backend: str, old_side: str, new_side: str, settings: Settings, say
         comparison = Comparison(old, new, PROPERTIES, settings, accepted, say)
         interrupted = False
         try:
-            comparison.run(engine.saved_steps(new, PROPERTIES, settings, []))
+            comparison.run(engine.saved_steps(new, PROPERTIES, settings, []) + _known_to_differ(old, new, settings))
             comparison.compare_declarations(PROPERTIES)
         except KeyboardInterrupt:
             interrupted = True
@@ -47,6 +47,13 @@ def run_gate(backend: str, old_side: str, new_side: str, settings: Settings, say
     changes.sort(key=lambda change: not change.fails)
     gate = Gate(old=old_run, new=new_run, changes=changes, drift=dict(sorted(comparison.drift.items())))
     return engine.blank_report(settings).model_copy(update={"runs": [new_run], "findings": findings, "gate": gate})
+
+
+def _known_to_differ(old: Subject, new: Subject, settings: Settings) -> list[Step]:
+    """The witnesses of bugs that only one side's version is known to have. They are run, not believed."""
+    before, after = (engine.known_findings(side, settings) for side in (old, new))
+    differing = [entry for entry in (*after, *before) if (entry in before) != (entry in after) and not entry.avoid]
+    return engine.witness_steps(differing, new, PROPERTIES)
 
 
 def _fault_changes(comparison: Comparison, findings: list[Finding], hurry: bool) -> Iterator[Change]:

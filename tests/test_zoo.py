@@ -83,6 +83,14 @@ def test_cancellation_in_autograd_through_a_split_merge_is_within_the_bound(back
     assert backends("zoo:split_kv").attempt(Step(reference, case)).status == "passed"
 
 
+def test_a_float32_dbias_beside_float64_inputs_may_round_under_dropout(backends):
+    sizes = {"q_len": 2, "kv_len": 2, "head_dim": 3, "dtype": "float64", "variant": "MATH", "seed": 3}
+    case = Case(
+        dropout_p=0.5, bias="zero", bias_float32=True, grads=("bias",), logits="integers", values="one_hot", **sizes
+    )
+    assert backends("sdpa-math").attempt(Step(*engine.select(["dropout_backward"]), case)).status == "passed"
+
+
 def test_an_append_to_a_packed_cache_is_no_write_to_q(backends):
     case = Case(kv_lens=(1,), append=True, q_layout="packed", k_layout="packed")
     assert backends("zoo:serving").attempt(Step(reference, case)).status == "passed"

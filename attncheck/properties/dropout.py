@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from attncheck.harness.call import Call
-from attncheck.harness.dtypes import Array
+from attncheck.harness.dtypes import FORMATS, Array
 from attncheck.harness.evidence import Declined
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.limits import fit
+from attncheck.harness.measures import summed_to
 from attncheck.harness.oracle.bound import Arithmetic
 from attncheck.harness.oracle.expected import Range
 from attncheck.harness.oracle.reference import backward, forward
@@ -138,6 +139,9 @@ def dropout_backward(t: Trial) -> None:
     v = p.v[:, :1]  # one-hot alike in every head
     for name in t.case.grads:
         allowed = 4 * worst[f"d{name}"].allowed / (1 - t.case.dropout_p)
+        if name == "bias":  # it is stored in the bias's dtype, and dropping undoes what cancels with all kept
+            size = 2 * expected.weights * abs(p.dout).max(-1, keepdims=True) / (1 - t.case.dropout_p)
+            allowed = allowed + FORMATS[t.call.tensors["bias"].dtype].roundoff * summed_to(allowed.shape, size)
         says = f"d{name} does not follow from the weights that forward kept"
         if name == "v":
             allowed = v.swapaxes(-1, -2) @ allowed.clip(None, 1e30)
