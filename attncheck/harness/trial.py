@@ -36,6 +36,7 @@ class Property:
     weight: float = 1.0  # its share of the search
     note: bool = False  # the contract leaves this open, so a failure fails nothing
     owns: tuple[Symptom, ...] = ()  # reported under this property, whichever call showed them
+    only_chooses_cases: bool = False  # it checks nothing that `reference` would not on the same case
     alias: str = ""
 
     @property
@@ -44,7 +45,10 @@ class Property:
 
     @property
     def reason(self) -> str:
-        return " ".join((inspect.getdoc(self.check) or "").split())
+        reason = " ".join((inspect.getdoc(self.check) or "").split())
+        if self.only_chooses_cases:
+            return f"{reason} It adds nothing to the reference but its choice of cases."
+        return reason
 
     def renamed(self, name: str) -> Property:
         return replace(self, alias=name)
