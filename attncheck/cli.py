@@ -11,7 +11,7 @@ from attncheck import __version__
 from attncheck.harness.errors import UsageError
 from attncheck.options import BACKEND_HELP, OPTIONS
 
-SIDE_HELP = "a Python interpreter, a requirements file, or requirements such as 'torch==2.14.1'."
+SIDE_HELP = "a Python interpreter, a project's folder, a requirements file, or requirements such as 'torch==2.14.1'."
 EXISTING = click.Path(exists=True, path_type=Path)
 INTERRUPTED, INTERNAL, USAGE = 2, 3, 4
 
@@ -31,14 +31,14 @@ def _progress(text: str) -> None:
     click.echo(text, err=True)
 
 
-def _finish(report: Any, settings: Any) -> int:
-    from attncheck.reports.folder import write_report
+def _finish(report: Any, journal: Any) -> int:
     from attncheck.reports.terminal import summary_text
 
-    if settings.report:
-        write_report(report, settings.report)
-    click.echo(summary_text(report, settings.report))
-    return int(report.status)
+    status = journal.finish(report)
+    click.echo(summary_text(report, None if journal.error else journal.folder))
+    if journal.error:
+        click.echo(f"attncheck: {journal.error}", err=True)
+    return int(status)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -46,7 +46,7 @@ def _finish(report: Any, settings: Any) -> int:
 def commands() -> None:
     """Property-based correctness checks for attention kernels. Start with: attncheck run --backend sdpa
 
-    Exit status: 0 checked and clean, 1 findings, 2 interrupted, 3 incomplete, 4 bad usage, 5 nothing checked.
+    Exit status: 0 checked and clean, 1 findings, 2 interrupted, 3 incomplete, 4 bad usage, 5 too little checked.
     """
 
 
@@ -75,19 +75,22 @@ def run(
     if not names + backends:
         raise UsageError("name a backend, as in `attncheck run --backend sdpa`. `attncheck backends` lists them.")
     settings, chosen = read_settings(options), engine.select(properties or None)
+    targets = [engine.target_of(name) for name in dict.fromkeys(names + backends)]
+    journal = engine.journal_for(settings)
+    journal.begin()
     reports, python = [], interpreter_for(side, _progress) if side else None
-    for target in [engine.target_of(name, python) for name in dict.fromkeys(names + backends)]:
+    for target in targets:
         try:
-            with engine.opened(target, settings) as subject:
+            with engine.opened(target._replace(python=python), settings) as subject:
                 click.echo(header(target.name, subject.description, subject.first_kernels(), settings))
-                reports.append(engine.examine(subject, chosen, settings, stop_at_first, _progress))
+                reports.append(engine.examine(subject, chosen, settings, journal, stop_at_first, _progress))
         except UsageError as error:
             if not reports:
                 raise
             reports.append(engine.unusable(target.name, chosen, settings, error))  # keeps the others' findings
         if reports[-1].runs[0].interrupted:
             break
-    return _finish(merge(reports), settings)
+    return _finish(merge(reports), journal)
 
 
 @commands.command()
@@ -99,13 +102,16 @@ def run(
 @settings_options("seed", "time", "timeout", "device", "profile", "report", "ledger", "cases", "model")
 def gate(backend: str, old: str, new: str, **options: Any) -> int:
     """Compare two versions of a backend. Exits 1 on a regression."""
+    from attncheck import engine
     from attncheck.gate import run_gate
     from attncheck.harness.settings import read_settings
 
     settings = read_settings(options)
     if settings.only_model and not settings.workload:
         raise UsageError("--only-model needs a model: add --model config.json, or [tool.attncheck.workload]")
-    return _finish(run_gate(backend, old, new, settings, _progress), settings)
+    target, journal = engine.target_of(backend), engine.journal_for(settings)
+    journal.begin()
+    return _finish(run_gate(target, old, new, settings, journal, _progress), journal)
 
 
 @commands.command()
@@ -155,13 +161,18 @@ def discover(backend: str, **options: Any) -> int:
 @settings_options("report")
 def merge(folders: tuple[Path, ...], **options: Any) -> int:
     """Join the reports of several shards or backends. A missing shard is never a pass."""
+    from attncheck import engine
     from attncheck.harness.settings import read_settings
     from attncheck.reports.folder import read_report
     from attncheck.reports.merge import merge, missing_shards
 
+    journal = engine.journal_for(read_settings(options))
+    inputs = {(path if path.is_dir() else path.parent).resolve() for path in folders}
+    if journal.folder and journal.folder.resolve() not in inputs:
+        journal.begin()
     report = merge([read_report(folder) for folder in folders])
     report.missing_shards += missing_shards(report)
-    return _finish(report, read_settings(options))
+    return _finish(report, journal)
 
 
 @commands.command()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import as_file, files
@@ -13,20 +14,23 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from attncheck import __version__, adapters
+from attncheck.harness.call import GRADIENTS
+from attncheck.harness.contract import RULED_OUT
 from attncheck.harness.discovery import Discovery, decorator_hint, decorator_text
 from attncheck.harness.errors import UsageError, suggest
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import Entry, read_ledgers
 from attncheck.harness.faults.recording import find_saved, load
 from attncheck.harness.findings import Finding, Report, Run, Status, Tally
+from attncheck.harness.privacy import anonymous
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Step, Subject
 from attncheck.harness.trial import Property, by_name, reference
 from attncheck.harness.worker.runner import Target, start
 from attncheck.properties import PROPERTIES
-from attncheck.reports.folder import write_finding
-from attncheck.reports.rendering import headline, printable
+from attncheck.reports.journal import Journal
+from attncheck.reports.rendering import printable
 from attncheck.writeup import write_up
 
 Backend = str | Callable[..., Any]
@@ -58,9 +62,22 @@ def loaded(target: Target, settings: Settings, side: str = "") -> Iterator[Subje
         try:
             runner = stack.enter_context(contextlib.closing(start(target, settings.device)))
             subject = Subject(target, runner, settings.timeout)
+            if target.python:
+                subject.call_once()  # a backend may import its library only when it is called
+                refuse_shadows(subject)
         except UsageError as error:
-            raise UsageError(f"{side}: {error}" if side else str(error)) from None
+            raise type(error)(f"{side}: {error}" if side else str(error)) from None
         yield subject
+
+
+def refuse_shadows(subject: Subject) -> None:
+    """Another environment is given this folder and PYTHONPATH too, and they come before its own packages."""
+    shared = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    for shadow in subject.runner.ask("shadows", shared):
+        raise UsageError(
+            f"{shadow.module} was imported from {shadow.loaded}, which hides that environment's own {shadow.hidden}. "
+            "Run from another folder, and keep this one off PYTHONPATH. To check a project's folder, give it as a side."
+        )
 
 
 @contextlib.contextmanager
@@ -95,18 +112,20 @@ def blank_report(settings: Settings) -> Report:
     return Report(attncheck=__version__, seed=settings.seed, profile=settings.profile, model=model)
 
 
+def journal_for(settings: Settings, findings_only: bool = False) -> Journal:
+    return Journal(settings.report, blank_report(settings), findings_only)
+
+
 @_numpy_for_judging()
 def examine(
     subject: Subject,
     properties: Sequence[Property],
     settings: Settings,
+    journal: Journal,
     stop_at_first: bool = False,
     progress: Callable[[str], object] | None = None,
 ) -> Report:
-    """Searches one backend. Ctrl-C ends the search and keeps what it found.
-
-    With `progress`, each finding is told and written as soon as it is made, so that even a kill loses none.
-    """
+    """Searches one backend. Each finding is written as soon as it is made, so that even a kill loses none."""
     entries, remarks = known_findings(subject, settings), list[str]()
     first = saved_steps(subject, properties, settings, remarks)
     if names := ", ".join(subject.spec.left_alone):
@@ -119,37 +138,50 @@ def examine(
         return written[fault]
 
     def tell(fault: Fault) -> None:
-        if progress and settings.report and subject.returned:
-            finding = write(fault)
-            write_finding(finding, settings.report)
-            progress(printable(f"found: {headline(finding)} ({settings.report / 'findings' / finding.id})"))
+        if journal.folder and not _is_misuse(fault, subject):
+            journal.add(write(fault, hurry=True))  # first, since what follows makes more calls
+            journal.add(finding := write(fault))
+            if progress:
+                progress(printable(f"found: {finding.diagnosis} ({journal.folder / 'findings' / finding.id})"))
+
+    def faults() -> list[Fault]:
+        return [fault for fault in search.triage.faults if not _is_misuse(fault, subject)]
 
     search = Search(subject, properties, settings, () if settings.strict else entries, stop_at_first, progress, tell)
     interrupted = False
     try:
         search.run(first)
         run = search.summary()
-        if not subject.returned:  # if no call succeeds, the backend is misused rather than wrong
-            errors = [fault for fault in search.triage.faults if fault.failure.symptom == "error"]
-            remarks += [f"every call raised, for example {fault.failure.message}" for fault in errors[:1]]
-            search.triage.faults = [fault for fault in search.triage.faults if fault not in errors]
-        findings = [write(fault) for fault in search.triage.faults]
-        remarks += filter(None, [decorator_hint(subject, search.triage.faults)])
+        findings = [write(fault) for fault in faults()]
+        remarks += filter(None, [decorator_hint(subject, faults())])
     except KeyboardInterrupt:
         interrupted, run = True, search.summary()
         subject.restart()
-        findings = [write(fault, hurry=True) for fault in search.triage.faults]
-    run.interrupted, run.remarks = interrupted, remarks
-    run.problem = None if run.checked or findings else why_nothing(run)
+        findings = [write(fault, hurry=True) for fault in faults()]
+    except UsageError as error:  # such as a backend that no longer loads after its crash
+        run, findings = search.summary(), [write(fault, hurry=True) for fault in faults()]
+        if not findings:
+            raise
+        remarks.append(f"the search ended early: {error}")
+    run.interrupted = interrupted
+    run.remarks += map(anonymous, remarks)
+    if not findings:
+        run.problem = search.problem() if run.checked else why_nothing(run, search.triage.faults)
     for finding in findings:  # a property that was found to break, but by the search of another
         if finding.property in run.properties:
             run.properties[finding.property].failed = max(1, run.properties[finding.property].failed)
     return blank_report(settings).model_copy(update={"runs": [run], "findings": findings})
 
 
+def _is_misuse(fault: Fault, subject: Subject) -> bool:
+    """If every call raises, the backend is misused rather than wrong."""
+    return fault.failure.symptom == "error" and not subject.returned
+
+
 def unusable(backend: str, properties: Sequence[Property], settings: Settings, error: UsageError) -> Report:
-    tallies = {each.name: Tally(unsupported=str(error)) for each in properties}
-    run = Run(backend=backend, shards=[settings.shard], properties=tallies, problem=str(error))
+    problem = anonymous(str(error))
+    tallies = {each.name: Tally(unsupported=problem) for each in properties}
+    run = Run(backend=backend, shards=[settings.shard], properties=tallies, problem=problem)
     return blank_report(settings).model_copy(update={"runs": [run]})
 
 
@@ -170,11 +202,14 @@ def discover(target: Target, settings: Settings) -> tuple[str, Status]:
     return "\n".join(lines), Status.FINDINGS if search.triage.faults else Status.PASSED
 
 
-def why_nothing(run: Run) -> str:
+def why_nothing(run: Run, errors: Sequence[Fault]) -> str:
     tallies = [tally for tally in run.properties.values() if not tally.note]
-    if raised := next((remark for remark in run.remarks if remark.startswith("every call")), None):
-        return f"{raised}. Declare its limits with @attncheck.backend, or try `attncheck discover {run.backend}`."
-    if any("`accepts`" in why for tally in tallies for why in tally.declined):
+    if errors:
+        return (
+            f"every call raised, for example {errors[0].failure.message}. "
+            f"Declare its limits with @attncheck.backend, or try `attncheck discover {run.backend}`."
+        )
+    if any(RULED_OUT in tally.declined for tally in tallies):
         return (
             "its `accepts` predicate ruled out every case. State sizes with head_dims=, length_multiple= and the like."
         )
@@ -208,6 +243,8 @@ def saved_steps(subject: Subject, properties: Sequence[Property], settings: Sett
             remarks.append(f"the saved case {finding.id} was not run: {reason}")
         if reason or not named or not (path in suite or finding.backend == subject.target.name):
             continue
+        if finding.backend == subject.target.name and finding.output in GRADIENTS and path in suite:
+            subject.differentiable = True
         # Its case first, which can be shrunk and explained anew; then its very calls, whatever the generator does now.
         own = by_name(properties, finding.needs_property or reference.name)
         if own and (case := own.adapt(finding.case, subject.spec)):

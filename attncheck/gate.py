@@ -5,28 +5,38 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from attncheck import engine
-from attncheck.harness.comparison import Comparison, passes_reliably
+from attncheck.harness.comparison import Comparison
+from attncheck.harness.difference import Answer, answer_of
 from attncheck.harness.errors import UsageError
+from attncheck.harness.faults.identity import same_fault
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import acceptance_of, entry_for, read_ledgers
-from attncheck.harness.findings import Change, Finding, Gate, Report
+from attncheck.harness.findings import Change, Finding, Gate, Report, Run
+from attncheck.harness.privacy import anonymous
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Step, Subject
 from attncheck.harness.worker.environments import interpreter_for
+from attncheck.harness.worker.runner import Target
 from attncheck.properties import PROPERTIES
-from attncheck.reports.rendering import headline
+from attncheck.reports.journal import Journal
 from attncheck.writeup import write_up
 
 
-def run_gate(backend: str, old_side: str, new_side: str, settings: Settings, say: Callable[[str], object]) -> Report:
-    engine.target_of(backend)  # a misspelt name should not wait for an install
-    targets = [engine.target_of(backend, interpreter_for(side, say)) for side in (old_side, new_side)]
+def run_gate(
+    backend: Target, old_side: str, new_side: str, settings: Settings, journal: Journal, say: Callable[[str], object]
+) -> Report:
+    targets = [backend._replace(python=interpreter_for(side, say)) for side in (old_side, new_side)]
     with engine.opened(targets[0], settings, "--old") as old, engine.opened(targets[1], settings, "--new") as new:
         if old.description.device != new.description.device:
             devices = f"{old.description.device} and {new.description.device}"
             raise UsageError(f"the sides would run on {devices}. Choose one with --device.")
+
+        def keep(fault: Fault) -> None:
+            journal.add(write_up(fault, new, PROPERTIES, settings, hurry=True))
+
+        code = {old: _code_of(old), new: _code_of(new)}
         accepted = engine.known_findings(new, settings, shipped=False)
-        comparison = Comparison(old, new, PROPERTIES, settings, accepted, say)
+        comparison = Comparison(old, new, PROPERTIES, settings, accepted, say, keep)
         interrupted = False
         try:
             comparison.run(engine.saved_steps(new, PROPERTIES, settings, []) + _known_to_differ(old, new, settings))
@@ -34,19 +44,35 @@ def run_gate(backend: str, old_side: str, new_side: str, settings: Settings, say
         except KeyboardInterrupt:
             interrupted = True
             comparison.triage.subject.restart()
-        findings: list[Finding] = []
-        changes = [*_fault_changes(comparison, findings, interrupted), *_other_changes(comparison)]
+        for side in (old, new):  # some path may have imported more by now
+            engine.refuse_shadows(side)
+        faults = FaultChanges(comparison, hurry=interrupted)
+        changes = [*faults.of_new_side(), *faults.accepted(), *faults.fixed(), *_other_changes(comparison)]
 
-    new_run = comparison.summary().model_copy(update={"interrupted": interrupted})
-    old_facts = {"versions": old.description.versions, "kernels": old.kernel_names(), "known": [], "coverage": {}}
-    peak = max((drift.old_peak for drift in comparison.drift.values()), default=0.0)
-    old_run = new_run.model_copy(update=old_facts | {"properties": comparison.old_tallies, "peak": peak})
-    if not comparison.drift and not (old_run.checked and any(change.fails for change in changes)):
-        new_run.problem = "no case passed on both sides, so there is nothing to compare."
-        changes = [change.model_copy(update={"fails": False}) for change in changes]
+    new_run = comparison.summary().model_copy(update={"interrupted": interrupted, "code": code[new]})
     changes.sort(key=lambda change: not change.fails)
+    if not any(change.fails for change in changes):
+        new_run.problem = comparison.problem()
+    old_run = _old_run(comparison, new_run, code[old])
     gate = Gate(old=old_run, new=new_run, changes=changes, drift=dict(sorted(comparison.drift.items())))
-    return engine.blank_report(settings).model_copy(update={"runs": [new_run], "findings": findings, "gate": gate})
+    results = {"runs": [new_run], "findings": list(faults.findings.values()), "gate": gate}
+    return engine.blank_report(settings).model_copy(update=results)
+
+
+def _code_of(side: Subject) -> dict[str, list[str]]:
+    return {anonymous(folder): packages for folder, packages in side.runner.ask("folders").items()}
+
+
+def _old_run(comparison: Comparison, new_run: Run, code: dict[str, list[str]]) -> Run:
+    old = comparison.old
+    facts = {
+        "versions": old.description.versions,
+        "kernels": old.kernel_names(),
+        "code": code,
+        "properties": comparison.old_tallies,
+        "peak": max((drift.old_peak for drift in comparison.drift.values()), default=0.0),
+    }
+    return new_run.model_copy(update=facts | {"known": [], "coverage": {}, "remarks": [], "problem": None})
 
 
 def _known_to_differ(old: Subject, new: Subject, settings: Settings) -> list[Step]:
@@ -56,37 +82,95 @@ def _known_to_differ(old: Subject, new: Subject, settings: Settings) -> list[Ste
     return engine.witness_steps(differing, new, PROPERTIES)
 
 
-def _fault_changes(comparison: Comparison, findings: list[Finding], hurry: bool) -> Iterator[Change]:
-    old, new, settings = comparison.old, comparison.new, comparison.settings
+class FaultChanges:
+    """Replays each side's faults on the other, and writes up those that are changes."""
 
-    def recorded(fault: Fault, subject: Subject, fully: bool) -> Finding:
-        finding = write_up(fault, subject, PROPERTIES, settings, hurry=hurry or not fully)
-        findings.extend([finding] if finding.id not in {other.id for other in findings} else [])
+    def __init__(self, comparison: Comparison, hurry: bool) -> None:
+        self.comparison, self.hurry = comparison, hurry
+        self.old, self.new, self.settings = comparison.old, comparison.new, comparison.settings
+        self.findings: dict[str, Finding] = {}
+
+    def of_new_side(self) -> Iterator[Change]:
+        comparison = self.comparison
+        regressions: list[Fault] = []
+        in_both: list[Fault] = []
+        for triage in (comparison.triage, comparison.erratic, comparison.shared):
+            for fault in triage.faults:
+                if self._is_the_adapters(fault, self.new):
+                    continue
+                answer = self._old_answer(fault, undecided=triage is comparison.shared)
+                if answer is not Answer.PASSES and comparison.hardly_runs(self.old):
+                    continue
+                if answer is Answer.FAILS_ALIKE:
+                    yield from self._in_both(fault, in_both)
+                else:
+                    yield from self._regression(fault, answer, regressions)
+
+    def accepted(self) -> Iterator[Change]:
+        triage = self.comparison.triage
+        for entry in {entry.id: entry for entry in triage.entries}.values():
+            if triage.hits[entry.id]:
+                yield Change(kind="new fault", summary=entry.summary, accepted=True)
+
+    def fixed(self) -> Iterator[Change]:
+        for fault in self.comparison.fixed.faults:
+            if self.hurry or not fault.known.confirmed or self._is_the_adapters(fault, self.old):
+                continue
+            if answer_of(self.new, fault, self.old, self.settings.shrink_seconds) is Answer.PASSES:
+                finding = self._written(fault, self.old, fully=False)
+                yield Change(kind="fixed", summary=finding.diagnosis, finding=finding.id)
+
+    def _is_the_adapters(self, fault: Fault, side: Subject) -> bool:
+        """Where nearly every call raises, the adapter does not fit that version. That is no bug of the library's."""
+        return fault.failure.symptom == "error" and self.comparison.hardly_runs(side)
+
+    def _old_answer(self, fault: Fault, undecided: bool) -> Answer:
+        if not fault.known.confirmed and fault.known.step in self.comparison.failed_alike:
+            return Answer.FAILS_ALIKE
+        if self.hurry:
+            return Answer.FAILS_ALIKE if undecided else Answer.PASSES
+        return answer_of(self.old, fault, self.new, 2 * self.settings.shrink_seconds)
+
+    def _in_both(self, fault: Fault, earlier: list[Fault]) -> Iterator[Change]:
+        if _is_another(fault, earlier):
+            finding = self._written(fault, self.new, fully=False)
+            yield Change(kind="in both", summary=finding.diagnosis, finding=finding.id)
+
+    def _regression(self, fault: Fault, answer: Answer, earlier: list[Fault]) -> Iterator[Change]:
+        triage = self.comparison.triage
+        if entry := next((each for each in triage.entries if each.suspects(fault.known.step, fault.failure)), None):
+            triage.hits[entry.id] += 1
+            return
+        if not _is_another(fault, earlier):
+            return
+        finding = self._written(fault, self.new, fully=True)
+        elsewhere = self.settings.only_model and finding.meets_model is False
+        summary = finding.diagnosis
+        if answer is Answer.FAILS_OTHERWISE:
+            summary += " The old side fails there too, but in another way."
+        if elsewhere:
+            summary += " Your model was not seen to meet it."
+        yield Change(
+            kind="new fault" if fault.known.confirmed else "not repeatable",
+            summary=summary,
+            finding=finding.id,
+            fails=not elsewhere,
+            entry=entry_for(finding, fault.routes or [finding.trigger]),
+        )
+
+    def _written(self, fault: Fault, side: Subject, fully: bool) -> Finding:
+        finding = write_up(fault, side, PROPERTIES, self.settings, hurry=self.hurry or not fully)
+        if fully or finding.id not in self.findings:
+            self.findings[finding.id] = finding
         return finding
 
-    regressions: list[Fault] = []
-    for fault in (*comparison.triage.faults, *comparison.shared.faults):
-        if not fault.known.confirmed:  # seen once, it tells nothing about either side
-            yield Change(kind="not repeatable", summary=fault.diagnosis)
-        elif not hurry and passes_reliably(old, fault, new) is False:
-            finding = recorded(fault, new, fully=False)
-            yield Change(kind="in both", summary=headline(finding), finding=finding.id)
-        elif not any(entry.suspects(fault.known.step, fault.failure) for entry in comparison.triage.entries):
-            if any(map(fault.is_same_as, regressions)):  # met once where the old side passes, once where it cannot
-                continue
-            regressions.append(fault)
-            finding = recorded(fault, new, fully=True)
-            elsewhere = settings.only_model and not finding.meets_model
-            summary = headline(finding) + " Your model was not seen to meet it." * elsewhere
-            entry = entry_for(finding, fault.routes or [finding.trigger])
-            yield Change(kind="new fault", summary=summary, finding=finding.id, fails=not elsewhere, entry=entry)
-    for known in {entry.id: entry for entry in comparison.triage.entries}.values():
-        if comparison.triage.hits[known.id]:
-            yield Change(kind="new fault", summary=known.summary, accepted=True)
-    for fault in comparison.fixed.faults:
-        if fault.known.confirmed and not hurry and passes_reliably(new, fault, old):
-            finding = recorded(fault, old, fully=False)
-            yield Change(kind="fixed", summary=headline(finding), finding=finding.id)
+
+def _is_another(fault: Fault, earlier: list[Fault]) -> bool:
+    """One fault may be met both where the old side passes and where it does not. Another is added to `earlier`."""
+    if any(same_fault(each.identity, fault.identity) for each in earlier):
+        return False
+    earlier.append(fault)
+    return True
 
 
 def _other_changes(comparison: Comparison) -> Iterator[Change]:
@@ -94,7 +178,7 @@ def _other_changes(comparison: Comparison) -> Iterator[Change]:
     ledger = read_ledgers(filter(None, [settings.ledger]))
 
     def regression(kind: str, what: str, example: str = "", matters: bool = True) -> Change:
-        accepted = any((each.backend, each.change) == (backend, what) for each in ledger.accepted)
+        accepted = any((each.backend, anonymous(each.change)) == (backend, what) for each in ledger.accepted)
         fields = {"kind": kind, "summary": what + example, "accepted": accepted, "fails": matters and not accepted}
         return Change.model_validate(fields | {"entry": acceptance_of(backend, what)})
 

@@ -20,7 +20,6 @@ from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property
 from attncheck.properties import PROPERTIES
 from attncheck.reports import terminal
-from attncheck.reports.folder import write_report
 from attncheck.reports.merge import merge
 from attncheck.reports.rendering import printable, reasons
 
@@ -94,6 +93,7 @@ class Session:
         self.config, self.settings = config, settings
         self.targets = {name: engine.target_of(name) for name in config.option.attn_backend}
         self.worker: dict[str, Any] | None = getattr(config, "workerinput", None)
+        self.journal = engine.journal_for(settings, findings_only=bool(self.worker))
         self.stack = contextlib.ExitStack()
         self.subjects: dict[str, Subject] = {}
         self.headers: list[str] = []
@@ -116,6 +116,9 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         """Loads every backend now, so that one that is missing is one line, before anything runs."""
+        if not self.config.option.collectonly:
+            with _as_pytest_error():
+                self.journal.begin()
         for name in () if self.worker else self.targets:
             with _as_pytest_error():
                 subject = self._subject(name)
@@ -149,9 +152,10 @@ class Session:
         ]
         settings = self.settings.model_copy(update={"shard": shard.shard})
         progress = None if self.worker else self._progress
+        stop_at_first = self.config.option.maxfail == 1
         try:
             subject = self._subject(shard.backend)
-            return engine.examine(subject, properties, settings, self.config.option.maxfail == 1, progress)
+            return engine.examine(subject, properties, settings, self.journal, stop_at_first, progress)
         except UsageError as error:
             return engine.unusable(shard.backend, properties, settings, error)
 
@@ -207,17 +211,19 @@ class Session:
             return (yield)
         self.report = merge(list(self.reports.values()) or [engine.blank_report(self.settings)])
         self.report.missing_shards = sorted(self.expected - self.reports.keys())
-        status = self.report.status
+        stopped = session.exitstatus in (Status.INTERRUPTED, Status.INCOMPLETE, Status.USAGE)
+        self.report.unfinished = stopped and self.report.status == Status.PASSED
+        status = self.journal.finish(self.report)
         if session.exitstatus == Status.PASSED or status == Status.FINDINGS:
             session.exitstatus = status
         elif session.exitstatus == Status.FINDINGS and not self.other_failures:
             session.exitstatus = status or Status.INCOMPLETE  # an item failed, yet nothing was found
-        if self.settings.report and self.expected:
-            with _as_pytest_error():
-                write_report(self.report, self.settings.report)
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.report:
             terminalreporter.section("attncheck")
-            terminalreporter.write_line(terminal.summary_text(self.report, self.settings.report, with_findings=False))
+            folder = None if self.journal.error else self.journal.folder
+            terminalreporter.write_line(terminal.summary_text(self.report, folder, with_findings=False))
+            if self.journal.error:
+                terminalreporter.write_line(printable(f"attncheck: {self.journal.error}"), red=True)

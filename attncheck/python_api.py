@@ -6,18 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from attncheck.engine import Backend, examine, opened, select, target_of
-from attncheck.harness.errors import UsageError
+from attncheck.engine import Backend, examine, journal_for, opened, select, target_of
+from attncheck.harness.errors import CannotImport, UsageError
 from attncheck.harness.findings import Report, Status
 from attncheck.harness.settings import Settings, read_settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property
-from attncheck.reports.folder import write_report
 from attncheck.reports.terminal import summary_text
 
 
 def check(backend: Backend, properties: Sequence[str | Property] | None = None, **options: Any) -> Report:
-    """Checks a backend, and raises AssertionError on a finding or if nothing was checked.
+    """Checks a backend, and raises AssertionError on a finding or if too little was checked.
 
     `properties` takes names and `@invariant` functions; `options` are those of `[tool.attncheck]`.
     Files are written only if `report` names a folder.
@@ -25,15 +24,19 @@ def check(backend: Backend, properties: Sequence[str | Property] | None = None, 
     __tracebackhide__ = True
     settings, chosen = read_settings(options), select(properties)
     settings.report = settings.report if options.get("report") else None
+    journal = journal_for(settings)
+    journal.begin()
     with _opened_as_the_caller_has_it(backend, settings) as (subject, remarks):
-        report = examine(subject, chosen, settings)
+        report = examine(subject, chosen, settings, journal)
     report.runs[0].remarks += remarks
-    if settings.report:
-        write_report(report, settings.report)
+    journal.finish(report)
     if report.status == Status.INTERRUPTED:
         raise KeyboardInterrupt
     if report.status != Status.PASSED:
-        raise AssertionError(summary_text(report, settings.report))
+        text = summary_text(report, None if journal.error else journal.folder)
+        raise AssertionError(f"{text}\n{journal.error}" if journal.error else text)
+    if journal.error:
+        raise UsageError(journal.error)
     return report
 
 
@@ -45,8 +48,8 @@ def _opened_as_the_caller_has_it(backend: Backend, settings: Settings) -> Iterat
         if isinstance(target.function, str):
             try:
                 subject = stack.enter_context(opened(target, settings))
-            except UsageError as error:
-                if isinstance(backend, str) or not str(error).startswith("cannot import"):
+            except CannotImport:
+                if isinstance(backend, str):
                     raise
             else:
                 changed = not isinstance(backend, str) and _changed_here(subject, backend.__module__)

@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from attncheck import adapters, engine
+from attncheck.harness.call import GRADIENTS
 from attncheck.harness.errors import UsageError
 from attncheck.harness.faults.recording import Recording, find_saved, load
 from attncheck.harness.findings import Finding, Status
@@ -25,9 +26,11 @@ def _outcome(subject: Subject, finding: Finding, recording: Recording) -> Outcom
         return Outcome("declined", reason)
     if subject.returned:
         subject.restart()
+    # On its own backend, a finding in the gradients proves that there is a backward pass.
+    subject.differentiable |= finding.output in GRADIENTS and finding.backend == subject.target.name
     outcome = subject.attempt(Step(recording.as_property(finding.property), finding.case))
     # A bound too wide for the values still shows that a crash or a NaN is gone.
-    return Outcome("passed") if outcome.status == "unchecked" and outcome.trial else outcome
+    return Outcome("passed") if outcome.status == "unchecked" and outcome.ran_cleanly else outcome
 
 
 def _describe(outcome: Outcome) -> str:
@@ -55,7 +58,7 @@ def replay(paths: Sequence[Path], backend: str | None, side: str | None, setting
         "Nothing was checked: "
         + ("the backend declined every saved finding." if saved else "no saved finding is there.")
     )
-    return Status.NOTHING_CHECKED
+    return Status.TOO_LITTLE_CHECKED
 
 
 def _own_backend(finding: Finding) -> str:
@@ -92,7 +95,7 @@ def bisect(path: Path, sides: Sequence[str], backend: str | None, settings: Sett
     if end is None:
         judged = False in fails.values()
         say("It fails on none of them." if judged else "Nothing was checked: every one declined it.")
-        return Status.FINDINGS if judged else Status.NOTHING_CHECKED
+        return Status.FINDINGS if judged else Status.TOO_LITTLE_CHECKED
     first, earlier = sides[end], list(sides[:end])
     while earlier:
         middle = len(earlier) // 2

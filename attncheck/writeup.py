@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import re
 import sys
@@ -11,17 +12,17 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from attncheck.harness.call import Call
+from attncheck.harness.errors import UsageError
 from attncheck.harness.faults.grids import grids_of
 from attncheck.harness.faults.investigation import Fault
-from attncheck.harness.faults.lab import Lab
+from attncheck.harness.faults.meeting import model_meets
 from attncheck.harness.faults.recording import Recording, basis_of, saved_files
 from attncheck.harness.findings import Finding
-from attncheck.harness.generation.workload import Workload
+from attncheck.harness.privacy import anonymous
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property, reference
 from attncheck.harness.worker.source import is_installed
-from attncheck.reports.rendering import anonymous
 from attncheck.reports.script import Library, reproduces, script_files
 
 
@@ -33,9 +34,30 @@ def write_up(
     hurry: bool = False,
     draft: Finding | None = None,
 ) -> Finding:
-    """`hurry` makes no further calls: the user has pressed Ctrl-C. `draft` is an earlier write-up of this fault."""
+    """`hurry` makes no further calls. `draft` is an earlier write-up of this fault."""
     if hurry and draft:
         return draft
+    with subject.impatient(subject.pace.patience):
+        finding, recording, lines = _described(fault, subject, properties, settings, hurry, draft)
+    finding.files = script_files(finding, recording, _library(subject, lines, settings))
+    if draft and draft.reproduced is not None and finding.files.items() <= draft.files.items():
+        finding.reproduced = draft.reproduced
+    elif not hurry:
+        seconds = 30 + 3 * subject.load_seconds + 2 * subject.pace.patience
+        finding.reproduced = reproduces(finding, subject.target.python, seconds + _repeating_seconds(fault, subject))
+    finding.files |= saved_files(finding, recording)
+    return finding
+
+
+def _described(
+    fault: Fault,
+    subject: Subject,
+    properties: Sequence[Property],
+    settings: Settings,
+    hurry: bool,
+    draft: Finding | None,
+) -> tuple[Finding, Recording, list[int]]:
+    """The finding without its files, its calls, and the backend's lines that its script needs."""
     known, failure = fault.known, fault.failure
     earlier: list[Call] = []
     for step in () if hurry else known.before:
@@ -47,20 +69,21 @@ def write_up(
     calls_on = not hurry and failure.symptom not in ("crash", "hang")
     traced = subject.execute(failure.calls[-1], trace=True) if calls_on else failure.result
     owner, also = _properties_broken(fault, properties)
-    identity = draft.id if draft else _identity(fault, subject.target.name)
+    name = draft.id if draft else _name(fault, subject.target.name)
     description = subject.description
     finding = Finding(
-        id=identity,
+        id=name,
         backend=subject.target.name,
         property=owner,
         also=also,
-        diagnosis=anonymous(fault.diagnosis),
+        diagnosis=fault.diagnosis,
         cause=fault.explanation.cause if fault.explanation else None,
-        trigger=fault.trigger or {},
+        trigger=fault.trigger,
         other_triggers=not fault.has_one_route,
         symptom=failure.symptom,
         output=failure.output,
-        message=anonymous(failure.message),
+        message=failure.message,
+        identity=fault.identity,
         case=known.case if known.case.steps else failure.calls[-1].case,
         needs_property=None if known.step.property is reference else known.step.property.name,
         tries=known.tries,
@@ -69,21 +92,21 @@ def write_up(
         device=f"{description.device} ({description.hardware})",
         kernels=subject.kernel_names(traced.kernels),
         grids=grids_of(subject, failure) if calls_on and not known.before and known.tries == 1 else [],
-        meets_model=_meets(settings.workload, fault, subject) if settings.workload and not hurry else None,
-        repro=f"findings/{identity}/repro.py",
+        repro=f"findings/{name}/repro.py",
         seconds_to_find=round(fault.seconds_to_find, 3),
         seconds_to_explain=round(fault.seconds_to_explain, 3),
     )
+    if settings.workload and not hurry:
+        finding.meets_model = (draft and draft.meets_model) or model_meets(settings.workload, fault, subject)
     # Only the branches that ran are shown, which is safe only if the script makes no other call.
     lines = traced.lines if len(recording.calls) == 1 and traced.status == "ok" else []
-    library = _library(subject, lines, settings)
-    finding.files = script_files(finding, recording, library)
-    if draft and finding.files.items() <= draft.files.items():
-        finding.reproduced = draft.reproduced
-    elif not hurry:
-        finding.reproduced = reproduces(finding, subject.target.python, settings.timeout)
-    finding.files |= saved_files(finding, recording)
-    return finding
+    return finding, recording, lines
+
+
+def _repeating_seconds(fault: Fault, subject: Subject) -> float:
+    """What a script needs for its earlier calls, and to repeat a fault that fires only sometimes."""
+    calls = 2 * fault.known.tries + len(fault.known.before)
+    return 3 * calls * subject.pace.estimate(fault.known.case)
 
 
 def _properties_broken(fault: Fault, properties: Sequence[Property]) -> tuple[str, list[str]]:
@@ -97,7 +120,7 @@ def _properties_broken(fault: Fault, properties: Sequence[Property]) -> tuple[st
     return first, [name for name in others if name != first]
 
 
-def _identity(fault: Fault, backend: str) -> str:
+def _name(fault: Fault, backend: str) -> str:
     name = re.sub(r"\W+", "-", backend, flags=re.ASCII).strip("-")[-40:]
     digest = hashlib.sha256(f"{backend} {fault.known.case} {fault.failure.symptom}".encode()).hexdigest()
     return f"{name}-{digest[:8]}"
@@ -113,10 +136,19 @@ def _library(subject: Subject, lines: list[int], settings: Settings) -> Library:
         if subject.description.setup_at:
             code += f"\n{function}{subject.description.setup_at}.setup()"
     else:
-        code, function = subject.runner.ask("source", lines)
+        code, function = _source(subject, lines)
         if not code:
             code, function = "from your_module import attention  # the backend has no source to show", "attention"
-    return Library(code, function, subject.spec, subject.description.device, settings.timeout)
+    hang_seconds = min(settings.timeout, math.ceil(subject.pace.patience))
+    return Library(code, function, subject.spec, subject.description.device, hang_seconds)
+
+
+def _source(subject: Subject, lines: list[int]) -> tuple[str, str]:
+    try:
+        code, function = subject.runner.ask("source", lines)
+    except UsageError:  # the backend no longer loads, which must not cost the finding
+        return "", ""
+    return code, function
 
 
 def _import_paths(module: str, settings: Settings) -> Iterator[str]:
@@ -131,15 +163,3 @@ def _import_paths(module: str, settings: Settings) -> Iterator[str]:
             "sys.path[0] + {!r}": f"/../../{os.path.relpath(folder, settings.report or here)}",
         }
         yield from (form.format(way) for form, way in ways.items() if anonymous(f"/{way}") == f"/{way}")
-
-
-def _meets(workload: Workload, fault: Fault, subject: Subject) -> bool:
-    """Whether the fault shows with the model's own heads, dims, dtype and options."""
-    lab, known = Lab(subject, 20.0, lambda *_: False), fault.known
-    pinned = workload.pin(known.case)
-    cases = [pinned]
-    if pinned.window:  # a model's window shows only past its own length
-        cases.append(pinned.edit(kv_heads=1, kv_len=min(workload.max_len, known.case.kv_len + (workload.window or 0))))
-    fitting = (lab.moved(known, case) for case in cases)
-    as_the_model = (m for m in fitting if m and workload.pin(m.case).edit(kv_heads=m.case.kv_heads) == m.case)
-    return any(lab.fails_near(known, moved.case, seeds=1) for moved in as_the_model)

@@ -37,6 +37,7 @@ def test_the_real_library_shows_nothing_but_its_known_findings(backends, name, s
     search.run()
     assert [(fault.diagnosis, str(fault.known.case)) for fault in search.triage.faults] == []
     assert search.stale == set()
+    assert search.problem() is None
     idle = {
         name
         for name, tally in search.tallies.items()

@@ -67,11 +67,6 @@ def test_a_row_of_finfo_min_has_a_dv_of_one_eighth():
     assert (v.grad == 1 / 8).all()
 
 
-def test_a_nan_query_gives_nan():
-    k = randn(1, 1, 3, 2)
-    assert by_math(torch.full((1, 1, 1, 2), math.nan), k, k).isnan().all()
-
-
 def test_a_mask_of_rank_1_is_broadcast():
     x, mask = randn(1, 1, 3, 2), torch.tensor([True, False, True])
     np.testing.assert_allclose(ours(x, x, x, mask=mask), by_math(x, x, x, mask), atol=1e-6)
@@ -106,7 +101,7 @@ def test_an_independent_kernel_passes_the_witness(backends, entry):
 @pytest.mark.parametrize(
     ("name", "steps", "bugs"),
     [
-        ("sdpa", 8000, "causal-scale float32-mask overlapping-query nan-swallowed rank-1-mask"),
+        ("sdpa", 8000, "causal-scale float32-mask overlapping-query rank-1-mask"),
         ("mha", 500, "empty-rows"),
         pytest.param("transformers-sdpa", 200, "sinks", marks=pytest.mark.libraries),
         pytest.param("onnxruntime", 200, "unused-values", marks=pytest.mark.libraries),

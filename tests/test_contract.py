@@ -64,7 +64,7 @@ def test_check_survives_a_crash_in_an_importable_function():
 
 
 def test_the_callers_inference_mode_does_not_hide_the_backward_pass():
-    with torch.inference_mode(), pytest.raises(AssertionError, match="dk is"):
+    with torch.inference_mode(), pytest.raises(AssertionError, match=r"dk\[.*\] is 0"):
         attncheck.check(lambda q, k, v: zoo.plain(q, k.detach(), v), ["gradients"], time=1)
 
 

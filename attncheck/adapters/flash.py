@@ -47,6 +47,8 @@ def flash(
         raise NotImplementedError("flash-attn has no dropout with a soft cap or a cache")
 
     if kv_lens is not None or (variant == "kvcache" and cu_seqlens is None):
+        if any(x.requires_grad for x in (q, k, v)):
+            raise NotImplementedError("flash_attn_with_kvcache has no backward")
         if k.stride(-1) != 1 or v.stride(-1) != 1:
             raise NotImplementedError("a cache needs a last stride of 1")
         if q.is_cuda and k_new is not None and q.shape[-1] % 8:
@@ -57,8 +59,7 @@ def flash(
             options.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved)
         options.update(cache_seqlens=kv_lens, cache_leftpad=kv_starts, cache_batch_idx=cache_rows)
         options.update(block_table=block_table, return_softmax_lse=return_lse)
-        with torch.no_grad():
-            return flash_attn.flash_attn_with_kvcache(q, k, v, k_new, v_new, **options)
+        return flash_attn.flash_attn_with_kvcache(q, k, v, k_new, v_new, **options)
 
     options.update(dropout_p=dropout_p, return_attn_probs=return_lse)
     if variant == "qkvpacked" and (q.shape != k.shape or cu_seqlens_k is not None):

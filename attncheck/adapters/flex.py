@@ -58,8 +58,6 @@ def flex(
         options["block_mask"] = create_block_mask(mask_mod, batch, heads, q_len, kv_len, device=q.device)
     if variant == "eager":
         return flex_attention(q, k, v, score_mod, **options)
-    if return_lse and q.device.type == "cpu":
-        raise NotImplementedError("compiled flex_attention returns no LSE on a CPU")
     return torch.compile(flex_attention, dynamic=False, fullgraph=True)(q, k, v, score_mod, **options)
 
 
@@ -73,4 +71,11 @@ def _allow_recompiles() -> None:
 
 SHARED = {"setup": _allow_recompiles, "hint": "It needs torch 2.5 or newer."}
 eager = backend(flex, variants=["eager"], kernel="flex_attention, unfused", **SHARED)
-compiled = backend(flex, variants=["compiled"], kernel="flex_attention, compiled by Inductor", compiles=True, **SHARED)
+compiled = backend(
+    flex,
+    variants=["compiled"],
+    kernel="flex_attention, compiled by Inductor",
+    compiles=True,
+    without_on={"cpu": ["return_lse"]},
+    **SHARED,
+)

@@ -47,6 +47,8 @@ def mha(
     if variant == "fast_path":
         if q.shape[1] != k.shape[1] or bias is not None or dropout_p:
             raise NotImplementedError("the fast path is self-attention, without dropout or a float mask")
+        if any(x.requires_grad for x in inputs):
+            raise NotImplementedError("the fast path has no backward")
         # It wants one input and an even head count: q, k and v lie side by side, and each head runs 4 times.
         copies = 4
         inputs = [torch.cat([*inputs, inputs[0]], -1)] * 3

@@ -64,6 +64,12 @@ ON_GPU = {"device": "cuda", "hint": "On a CPU, try --backend sdpa-flash or sdpa-
 dispatched = backend(sdpa, dtypes=DTYPES)
 top_left = backend(sdpa, dtypes=DTYPES, variants=["top_left"], causal="top_left")
 math = backend(sdpa, dtypes=DTYPES, variants=["MATH"])
-flash = backend(sdpa, dtypes=DTYPES, variants=["FLASH_ATTENTION"], equal_head_dims=True)
+flash = backend(
+    sdpa,
+    dtypes=DTYPES,
+    variants=["FLASH_ATTENTION"],
+    equal_head_dims=True,
+    without_on={"cpu": ["dropout_p"], "cuda": ["mask", "bias", "key_mask"]},
+)
 efficient = backend(sdpa, variants=["EFFICIENT_ATTENTION"], **ON_GPU)
 cudnn = backend(sdpa, dtypes=["float16", "bfloat16"], variants=["CUDNN_ATTENTION"], **ON_GPU)

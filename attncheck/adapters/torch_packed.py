@@ -54,7 +54,12 @@ def varlen(
 
 
 @backend(
-    layout="bshd", gqa=False, contiguous=True, causal="top_left", accepts=lambda case: all(map(all, case.sequences))
+    layout="bshd",
+    gqa=False,
+    contiguous=True,
+    causal="top_left",
+    without_on={"cpu": ["causal"]},  # SDPA refuses is_causal for nested tensors there
+    accepts=lambda case: all(map(all, case.sequences)),
 )
 def nested(
     q: Tensor,
@@ -69,8 +74,6 @@ def nested(
     from torch.nested import nested_tensor_from_jagged
     from torch.nn.functional import scaled_dot_product_attention
 
-    if causal and q.device.type == "cpu":
-        raise NotImplementedError("on a CPU, SDPA refuses is_causal for nested tensors")
     q_offsets, kv_offsets = cu_seqlens.long(), cu_seqlens_k.long()
     pairs = ((q, q_offsets), (k, kv_offsets), (v, kv_offsets))
     q, k, v = (nested_tensor_from_jagged(x[0], offsets).transpose(1, 2) for x, offsets in pairs)

@@ -42,8 +42,8 @@ def transformers(
 
         attend = modeling_gpt_oss.eager_attention_forward
         module.sinks = sinks
-    if sinks is not None and (softcap if variant == "eager" else variant == "flex_attention" and not q.is_cuda):
-        raise NotImplementedError("no model has sinks with a soft cap, and flex has no sinks on a CPU")
+    if sinks is not None and softcap and variant == "eager":
+        raise NotImplementedError("no model has sinks with a soft cap")
     if bias is not None:
         if causal or key_mask is not None:
             raise NotImplementedError("a 4-D mask takes the place of the built one")
@@ -68,8 +68,14 @@ def transformers(
 
 
 def _import_transformers() -> None:
-    import transformers.masking_utils  # noqa: F401
+    import inspect
 
+    from transformers import __version__, masking_utils
+
+    if "q_offset" not in inspect.signature(masking_utils.sdpa_mask).parameters:
+        raise ImportError(
+            f"the mask builders of transformers {__version__} take other arguments than this adapter passes"
+        )
     # Past its limit, torch.compile would run flex's eager code and not say so.
     torch._dynamo.config.cache_size_limit = torch._dynamo.config.accumulated_cache_size_limit = 10**6
 
@@ -91,6 +97,7 @@ flex = backend(
     variants=["flex_attention"],
     kernel="compiled flex_attention",
     without=["dropout_p"],
+    without_on={"cpu": ["sinks"]},  # they need the LSE
     compiles=True,
     **SHARED,
 )

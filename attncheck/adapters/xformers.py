@@ -1,5 +1,6 @@
 """xformers' memory_efficient_attention: as it dispatches, with each op forced, and on the CPU interpreter."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -89,6 +90,8 @@ def xformers(
 ) -> Any:
     from xformers.ops import fmha
 
+    if return_lse and any(x is not None and x.requires_grad for x in (q, k, v, bias)):
+        raise NotImplementedError("xformers returns an LSE only from its forward op, which has no backward")
     batch, q_len, heads, _ = q.shape
     room, kv_heads, queries = k.shape[1], k.shape[2], [q_len] * batch
     if bias is not None:
@@ -126,9 +129,8 @@ def xformers(
             return fmha.memory_efficient_attention(q, k, v, attn_bias, dropout_p, scale, op=op).reshape(
                 batch, q_len, heads, -1
             )
-        with torch.no_grad():
-            forward = fmha.memory_efficient_attention_forward_requires_grad
-            out, lse = forward(q, k, v, attn_bias, dropout_p, scale, op=op and op[0])
+        forward = fmha.memory_efficient_attention_forward_requires_grad
+        out, lse = forward(q, k, v, attn_bias, dropout_p, scale, op=op and op[0])
     except ValueError as error:
         if "does not support inputs" not in str(error):
             raise
@@ -173,6 +175,8 @@ ON_GPU = SHARED | {
     "hint": "On a GPU: pip install xformers==0.0.35. Without one, try --backend xformers-interpreted.",
 }
 HALF = {"dtypes": ["float16", "bfloat16"], "equal_head_dims": True}
+# Without the flash-attn package, the op runs torch's copy of that kernel, which has no pages.
+FLASH_LACKS = ["bias"] if find_spec("flash_attn") else ["bias", "block_table"]
 SPLIT_K = {
     "variants": ["triton_splitk"],
     "head_dims": [16, 32, 64, 128, 256, 512],
@@ -182,9 +186,13 @@ SPLIT_K = {
 }
 
 dispatched = backend(xformers, kernel="the op that xformers chooses", **ON_GPU)
-cutlass = backend(xformers, variants=["cutlass"], kernel="xformers cutlass", **ON_GPU)
-flash = backend(xformers, variants=["flash"], kernel="xformers flash", without=["bias"], **ON_GPU | HALF)
-flash3 = backend(xformers, variants=["flash3"], kernel="xformers flash3", without=["bias"], **ON_GPU | HALF)
+cutlass = backend(
+    xformers, variants=["cutlass"], kernel="xformers cutlass", without=["kv_starts", "block_table"], **ON_GPU
+)
+flash = backend(xformers, variants=["flash"], kernel="xformers flash", without=FLASH_LACKS, **ON_GPU | HALF)
+flash3 = backend(
+    xformers, variants=["flash3"], kernel="xformers flash3", without=["bias", "dropout_p"], **ON_GPU | HALF
+)
 splitk = backend(xformers, kernel="xformers triton_splitk", **ON_GPU | HALF | SPLIT_K)
 interpreted = backend(
     xformers,

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 from attncheck.harness.case import Case, Layout
 from attncheck.harness.dtypes import Array, rounded
 
+GRADIENTS = ("dq", "dk", "dv", "dbias")
+
 
 class Tensor(NamedTuple):
     values: Array
@@ -94,18 +96,26 @@ class Request(NamedTuple):
 
 @dataclass
 class Result:
-    status: Literal["ok", "declined", "error", "crash", "hang", "form"]
+    status: Literal["ok", "declined", "unfinished", "error", "crash", "hang", "form"]
     message: str = ""
-    where: str = ""  # the line that raised
+    where: str = ""  # the line that raised, or the signal or status that ended the process
+    exception: str = ""  # its class
+    lacked_memory: bool = False
+    requested_bytes: float = 0.0
+    free_device_bytes: int | None = None
     arrays: dict[str, Array] = field(default_factory=dict)  # out, lse, dq, dk, dv, dbias; k, v after an append
     forms: dict[str, tuple[str, str]] = field(default_factory=dict)  # dtype and device type
     mutated: list[str] = field(default_factory=list)
     aliased: list[str] = field(default_factory=list)
     reused: bool = False  # the call changed the output of the call before
-    differentiable: bool = False
+    differentiable: bool = False  # the output has a grad_fn
     kernels: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # of the backend's own file, that ran
     seconds: float = 0.0
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(name in self.arrays for name in GRADIENTS)

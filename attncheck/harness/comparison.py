@@ -4,78 +4,29 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from attncheck.harness.case import LAYOUT_FIELDS
+from attncheck.harness.difference import Difference, attempt_within_limits, fails_alike
 from attncheck.harness.evidence import Failure
 from attncheck.harness.faults.investigation import Fault
-from attncheck.harness.faults.lab import Lab
 from attncheck.harness.faults.ledger import Entry, without_trigger
 from attncheck.harness.faults.triage import MOST_FAULTS, Triage
+from attncheck.harness.faults.trigger import fires
 from attncheck.harness.findings import Drift, Tally
 from attncheck.harness.generation.schedule import Schedule
-from attncheck.harness.search import Search, is_remark
+from attncheck.harness.search import Search, count, remarks_on
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
 from attncheck.harness.trial import Property, Trial
 
 TRACE_EVERY = 8  # steps
-
-
-class OnlyOn(Subject):
-    """Fails where one side fails and the other passes, so that shrinking keeps to the difference."""
-
-    def __init__(self, failing: Subject, passing: Subject) -> None:
-        vars(self).update(vars(failing))
-        self.passing = passing
-
-    def attempt(self, step: Step, twin: Trial | None = None, trace: bool = False) -> Outcome:
-        outcome = super().attempt(step, trace=trace)
-        other = _attempt_within_limits(self.passing, step, self, outcome.trial)
-        for _ in range(2):
-            if outcome.failure and other.status == "passed":
-                other = self.passing.attempt(step, other.trial)
-        return outcome if other.status == "passed" or not outcome.failure else Outcome("unchecked")
-
-    def restart(self) -> None:
-        super().restart()
-        self.passing.restart()
-
-
-def _attempt_within_limits(
-    subject: Subject, step: Step, drawn_for: Subject, twin: Trial | None = None, trace: bool = False
-) -> Outcome:
-    reason = subject.spec != drawn_for.spec and subject.refuses(step.case)
-    return Outcome("declined", reason) if reason else subject.attempt(step, twin, trace)
-
-
-def passes_reliably(subject: Subject, fault: Fault, drawn_for: Subject) -> bool | None:
-    """Replays another side's fault many times, in fresh processes. None if this side declines it."""
-    known = fault.known
-    if _attempt_within_limits(subject, known.step, drawn_for).status == "declined":
-        return None
-    lab, tries = Lab(subject, 0, lambda *_: False), 1 if known.before else 8 * known.tries
-    if any(lab.outcome(replace(known, fresh=True, tries=tries)).failure for _ in range(2)):
-        return False
-    return not _reads_outside_too(lab, fault)
-
-
-def _reads_outside_too(lab: Lab, fault: Fault) -> bool:
-    """A stray read may meet harmless memory on one side, every time. With NaN round each tensor it cannot."""
-    case = fault.known.case
-    guarded = lab.moved(fault.known, case.edit(**{name: "guarded" for name in LAYOUT_FIELDS if not case.has(name)}))
-    failure = guarded and lab.outcome(guarded).failure
-    if not (guarded and failure and fault.trigger):
-        return False
-    # It is this fault, and not another stray read, if it goes with this fault's trigger.
-    control = without_trigger(dict(list(fault.trigger.items())[:1]), guarded.step, failure.case, lab.spec)
-    return control is not None and not lab.subject.attempt(control).failure
+LEAST_SHARE = 0.2  # of the cases, that a side must run
+LEAST_COMPARED = 10
 
 
 class Comparison(Search):
-    """`triage` holds the faults of the new side alone."""
+    """Failures of the new side go to one of three triages, so that a broad fault in one hides none in another."""
 
     def __init__(
         self,
@@ -85,13 +36,20 @@ class Comparison(Search):
         settings: Settings,
         accepted: Sequence[Entry],
         progress: Callable[[str], object] | None = None,
+        on_fault: Callable[[Fault], object] | None = None,
     ) -> None:
-        super().__init__(new, properties, settings, progress=progress)
+        super().__init__(new, properties, settings, progress=progress, on_fault=on_fault)
         self.old, self.new = old, new
-        self.triage = Triage(OnlyOn(new, old), accepted, settings.shrink_seconds / 2)
-        self.fixed = Triage(OnlyOn(old, new), (), settings.shrink_seconds / 4)
-        self.shared = Triage(new, (), settings.shrink_seconds / 4)
-        self.triages = [self.triage, self.fixed, self.shared]
+        seconds = settings.shrink_seconds
+        self.triage = Triage(Difference(new, old, or_fails_otherwise=True), accepted, seconds / 2)  # every time
+        self.erratic = Triage(new, (), seconds / 2)  # where the old side passed, but not every time
+        self.shared = Triage(new, (), seconds / 4)  # where the old side did not pass either
+        self.fixed = Triage(Difference(old, new), (), seconds / 4)
+        self.triages = [self.triage, self.erratic, self.shared, self.fixed]
+        self.failed_alike: set[Step] = set()
+        self.drawn = 0  # cases that were not steered, and that at least one side did not decline
+        self.ran: Counter[Subject] = Counter()  # how many of those gave a result
+        self.refusals: dict[Subject, Counter[str]] = {old: Counter(), new: Counter()}
         self.old_outcome = Outcome("unchecked")
         self.old_tallies = {name: tally.model_copy(deep=True) for name, tally in self.tallies.items()}
         self.lost: dict[str, Step] = {}
@@ -102,18 +60,22 @@ class Comparison(Search):
         self.kernel_changes: Counter[tuple[str, str]] = Counter()
         self.drift: dict[str, Drift] = defaultdict(Drift)
 
-    def was_accepted(self, outcome: Outcome) -> bool:
-        return super().was_accepted(outcome) and super().was_accepted(self.old_outcome)
-
     def attempt(self, step: Step) -> Outcome:
         trace = self.steps % TRACE_EVERY == 0
         new = self.new.attempt(step, trace=trace)
-        old = _attempt_within_limits(self.old, step, self.new, new.trial, trace)
-        self.old_outcome, tally = old, self.old_tallies[step.property.name]
-        tally.checked += old.status == "passed"
+        old = attempt_within_limits(self.old, step, self.new, new.trial, trace)
+        self.old_outcome, tally = old, self.old_tallies.setdefault(step.property.name, Tally())
+        if old.status == "passed":
+            tally.checked += 1
+        elif not old.failure:
+            count(tally.declined if old.status == "declined" else tally.unchecked, old.reason)
         if step.property.note:
             self._compare_note(step, old, new)
-        elif old.failure:
+            return new
+        self._count_what_ran({self.old: old, self.new: new})
+        if old.status == "passed":  # then what the new side does with the feature is a change
+            self.features.record(step.case, old)
+        if old.failure:
             tally.failed += 1
             if new.status == "passed" and len(self.fixed.faults) < MOST_FAULTS:
                 self.fixed.settle(step, old.failure)
@@ -126,12 +88,72 @@ class Comparison(Search):
         return new
 
     def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
-        if self.old_outcome.status == "passed":
+        old = self.old_outcome
+        if old.ran_cleanly and (self.triage.recognises(step, failure) or self._differs_every_time(step, failure)):
+            super().failed(tally, step, failure)
+        elif old.ran_cleanly:
+            tally.failed += 1
+            self.erratic.settle(step, failure)
+        elif old.failure and fails_alike(self.old, step, old.failure, failure):
+            tally.known += 1
+            self.failed_alike.add(step)
+            if len(self.shared.faults) < MOST_FAULTS:
+                self.shared.settle(step, failure)
+        elif self._is_a_changed_fault(step, failure):
             super().failed(tally, step, failure)
         else:
             tally.known += 1
-            if len(self.shared.faults) < MOST_FAULTS:
-                self.shared.settle(step, failure)
+
+    def _differs_every_time(self, step: Step, failure: Failure) -> bool:
+        if failure.symptom == "hang":  # one more costs too much
+            return True
+        if not self.new.attempt(step).failure:
+            return False
+        self.triage.subject.restart()
+        return all(self.triage.subject.attempt(step).failure for _ in range(3))
+
+    def _is_a_changed_fault(self, step: Step, failure: Failure) -> bool:
+        """For a case that the old side did not pass, nor fail alike. Its shrunk form is replayed there at the end.
+
+        That would excuse a fault that both sides have and that got worse, so here the old side must share its trigger.
+        """
+        fault = self.shared.settle(step, failure)
+        if not (self.old_outcome.failure and isinstance(fault, Fault)):
+            return False
+        for route in fault.routes:
+            if route and fires(route, failure.case):
+                control = without_trigger(dict(list(route.items())[:1]), step, failure.case, self.new.spec)
+                if control and attempt_within_limits(self.old, control, self.new).failure:
+                    return False  # the old side has another fault on this case, so the two cannot be compared
+        return self.triage.recognises(step, failure) or self._differs_every_time(step, failure)
+
+    def _count_what_ran(self, outcomes: dict[Subject, Outcome]) -> None:
+        if self.catching_up or self.schedule.was_steered:
+            return
+        if all(outcome.status == "declined" for outcome in outcomes.values()):
+            return
+        self.drawn += 1
+        for side, outcome in outcomes.items():
+            refused = outcome.status == "declined" or (outcome.failure and outcome.failure.symptom == "error")
+            if refused:
+                self.refusals[side][outcome.reason] += 1
+            else:
+                self.ran[side] += 1
+
+    def hardly_runs(self, side: Subject) -> bool:
+        return self.ran[side] < LEAST_SHARE * self.drawn
+
+    def problem(self) -> str | None:
+        for name, side in (("--old", self.old), ("--new", self.new)):
+            if self.hardly_runs(side):
+                commonest = self.refusals[side].most_common(1)[0][0]
+                return f"on {name} it ran only {self.ran[side]:,} of {self.drawn:,} cases. Mostly: {commonest}"
+        compared = sum(drift.compared for drift in self.drift.values())
+        if not compared:
+            return "no case passed on both sides, so there is nothing to compare."
+        if compared < LEAST_COMPARED:
+            return f"only {compared} cases passed on both sides, and a comparison needs {LEAST_COMPARED}."
+        return super().problem()
 
     def compare_declarations(self, properties: Sequence[Property]) -> None:
         """The search keeps to the new side's limits, so what only the old side allows is drawn apart."""
@@ -175,6 +197,5 @@ class Comparison(Search):
 
 
 def _remarks(step: Step, outcome: Outcome) -> set[tuple[str, str]]:
-    if not outcome.failure or not is_remark(step, outcome.failure):
-        return set()
-    return {(step.property.name, part) for part in outcome.failure.message.partition(": ")[0].split("; ")}
+    remarks = remarks_on(outcome.failure) if outcome.failure else ()
+    return {(step.property.name, remark) for remark in remarks}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
@@ -40,6 +40,7 @@ SERVING_KEYWORDS = {
 }
 FEATURE_KEYWORDS = DENSE_KEYWORDS | SERVING_KEYWORDS
 KEYWORDS = (*FEATURE_KEYWORDS, "cu_seqlens_k", "rotary_interleaved", "variant")
+RULED_OUT = "ruled out by its `accepts` predicate"
 
 CHOICES: dict[str, tuple[Any, ...]] = {
     "layout": ("bhsd", "bshd"),
@@ -95,6 +96,7 @@ class Spec:
     variants: tuple[str, ...] = ()
     compiles: bool = False
     without: tuple[str, ...] = ()
+    without_on: Mapping[str, tuple[str, ...]] | None = None
     accepts: Callable[[Case], object] | None = None
 
     setup: Callable[[], object] | None = None
@@ -116,6 +118,10 @@ class Spec:
             absent.add("rotary")
         absent |= {name for name, present in (("grads", self.backward), ("group", self.gqa)) if not present}
         return tuple(sorted(absent))
+
+    def on(self, device_type: str) -> Spec:
+        """Less the keywords that it lacks on this kind of device."""
+        return replace(self, keywords=self.keywords - set((self.without_on or {}).get(device_type, ())))
 
 
 @dataclass(frozen=True)
@@ -157,6 +163,10 @@ def backend(function: Callable[..., Any] | None = None, /, **declarations: Any) 
 def _checked(name: str, value: Any) -> Any:
     if name not in DECLARATIONS:
         raise UsageError(f"@backend has no argument {name!r}. {suggest(name, DECLARATIONS)}")
+    if name == "without_on" and value is not None:
+        if not isinstance(value, Mapping):
+            raise UsageError(f'@backend(without_on=...) takes a dict such as {{"cpu": ["dropout_p"]}}, not {value!r}.')
+        return {str(device).lower(): _checked("without", keywords) for device, keywords in value.items()}
     default = getattr(Spec, name)
     many = isinstance(default, tuple) or (name == "head_dims" and value is not None)
     if many and (isinstance(value, str) or not isinstance(value, (Sequence, set, frozenset)) or not value):
@@ -201,9 +211,14 @@ def read_spec(function: Any, name: str) -> Spec:
         raise _unusable(name, "Python cannot read its signature") from None
     parameters = list(signature.parameters.values())
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    catch_alls = [stars[p.kind] + p.name for p in parameters if p.kind in stars]
+    if catch_alls and not any(p.name in FEATURE_KEYWORDS for p in parameters):
+        reason = f"it names no feature, and nothing is passed through {' or '.join(catch_alls)}"
+        raise _unusable(name, f"{reason}. If a decorator hides its keywords, give that decorator @functools.wraps")
     if sum(p.kind in positional and p.name not in KEYWORDS for p in parameters[:3]) < 3:
         raise _unusable(name, "its first three parameters must be q, k and v")
-    named = [p for p in parameters[3:] if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    named = [p for p in parameters[3:] if p.kind not in stars]
     known = [p for p in named if p.name in KEYWORDS and p.kind != p.POSITIONAL_ONLY]
     known = [p for p in known if p.name != "variant" or spec.variants]
     for parameter in named:
@@ -213,7 +228,7 @@ def read_spec(function: Any, name: str) -> Spec:
     if spec.variants and "variant" not in keywords:
         raise _unusable(name, "it declares variants but has no `variant` keyword")
     always = frozenset(p.name for p in known if p.default is p.empty or _on_by_default(p))
-    unnamed = tuple(p.name for p in named if p.name not in KEYWORDS)
+    unnamed = (*(p.name for p in named if p.name not in KEYWORDS), *catch_alls)
     return replace(spec, keywords=keywords, always=always, left_alone=unnamed)
 
 

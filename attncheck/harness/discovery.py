@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,11 +36,19 @@ CONVENTIONS: dict[str, tuple[tuple[str, ...], tuple[Any, ...]]] = {
 LIKE_A_CONVENTION = ("top_left", "lower_right", "inverted_mask", "window_off", "lse_base", "empty_rows")
 
 
+HINT_SECONDS = 20.0
+
+
+class _GaveUp(Exception):
+    pass
+
+
 class Discovery:
     """Leaves what it finds in `subject.spec`. A convention is named only if it holds on every probe."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.subject = subject
+    def __init__(self, subject: Subject, seconds: float = math.inf) -> None:
+        """With `seconds`, it gives up when they are over, or when a probe does not return."""
+        self.subject, self.deadline = subject, time.monotonic() + seconds
         self.unknown: list[str] = []
         self.base = Case()
 
@@ -63,7 +73,14 @@ class Discovery:
         return True
 
     def _try(self, case: Case) -> Outcome:
-        return self.subject.attempt(Step(reference, fit(case, self.spec)))
+        return self.attempt(Step(reference, fit(case, self.spec)))
+
+    def attempt(self, step: Step) -> Outcome:
+        outcome = self.subject.attempt(step)
+        timed_out = outcome.trial and any(result.status in ("hang", "unfinished") for result in outcome.trial.results)
+        if time.monotonic() > self.deadline or (timed_out and self.deadline < math.inf):
+            raise _GaveUp
+        return outcome
 
     def _takes(self, **changes: Any) -> bool:
         outcome = self._try(self.base.edit(**changes))
@@ -172,7 +189,7 @@ class Discovery:
         empty = [(case, o) for case, o in outcomes if o.trial and o.trial.calls and o.trial.expected().empty_rows]
         if empty and all(outcome.failure for _, outcome in empty):
             self.declare(empty_rows="undefined")
-            if any(self.subject.attempt(Step(reference, case)).failure for case, _ in empty):
+            if any(self.attempt(Step(reference, case)).failure for case, _ in empty):
                 self.declare(empty_rows="zero")  # the other rows suffer too
         elif any(outcome.failure for _, outcome in empty):
             self.unknown.append("empty_rows: some give 0 and some do not, so this is a fault")
@@ -189,7 +206,14 @@ def decorator_text(spec: Spec) -> str:
     arguments = []
     for name in DECLARATIONS:
         value = getattr(spec, name)
-        if value != getattr(Spec, name) and name not in ("accepts", "setup", "packages", "hint", "kernel"):
+        if value != getattr(Spec, name) and name not in (
+            "accepts",
+            "setup",
+            "packages",
+            "hint",
+            "kernel",
+            "without_on",
+        ):
             arguments.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}".replace("'", '"'))
     return f"@attncheck.backend({', '.join(arguments)})"
 
@@ -200,21 +224,34 @@ def decorator_hint(subject: Subject, faults: Sequence[Fault]) -> str | None:
         return None
     declared = subject.spec
     try:
-        if not Discovery(subject).run() or subject.spec == declared:
-            return None
-        cases = [fault.known.step.property.adapt(fault.known.case, subject.spec) for fault in faults]
-        steps = [Step(fault.known.step.property, case) for fault, case in zip(faults, cases, strict=True) if case]
-        if any(subject.attempt(step).failure for step in steps):
-            return None
+        with subject.impatient(subject.pace.patience):
+            if not _are_conventions(subject, faults):
+                return None
         return (
             f"If these are its conventions and limits rather than bugs, declare them:\n{decorator_text(subject.spec)}"
         )
+    except _GaveUp:
+        return None
     finally:
         subject.spec = declared
 
 
+def _are_conventions(subject: Subject, faults: Sequence[Fault]) -> bool:
+    declared, discovery = subject.spec, Discovery(subject, HINT_SECONDS)
+    if not discovery.run() or subject.spec == declared:
+        return False
+    for fault in faults:
+        step = fault.known.step
+        case = step.property.adapt(step.case, subject.spec)
+        if case and discovery.attempt(step._replace(case=case)).failure:
+            return False
+    return True
+
+
 def _might_be_a_convention(fault: Fault) -> bool:
-    trigger = set(fault.trigger or ())
-    if fault.failure.symptom in ("error", "form") or "empty_rows" in trigger or trigger <= {"dtype", "kv_heads"}:
-        return fault.failure.symptom not in ("crash", "hang")
+    symptom, trigger = fault.failure.symptom, set(fault.suspected)
+    if symptom in ("crash", "hang"):
+        return False
+    if symptom in ("error", "form") or "empty_rows" in trigger or trigger <= {"dtype", "kv_heads"}:
+        return True
     return fault.explanation is None or fault.explanation.cause.startswith(LIKE_A_CONVENTION)

@@ -6,6 +6,10 @@ class UsageError(Exception):
     """Something the user can put right. Shown without a traceback, and never a verdict."""
 
 
+class CannotImport(UsageError):
+    """A worker could not import the backend."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that helps with a misspelt name."""
     choices = sorted(choices)

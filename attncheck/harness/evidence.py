@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -13,6 +13,25 @@ from attncheck.harness.dtypes import Array
 from attncheck.harness.measures import MEASURES
 
 Symptom = Literal["wrong", "nan", "error", "crash", "hang", "form", "mutated", "aliased", "reused"]
+Rows = Literal["no_visible_key", "extreme_scores", "leading_keys_hidden"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a failure shows. Each field is empty unless it applies."""
+
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
+    exception: str = ""  # the class that was raised
+    line: str = ""  # that raised it, or the status that the process ended with
+    form: str = ""  # "shape", "dtype" or "device"
+    claims: tuple[str, ...] = ()  # a property's own, which plain agreement with the reference does not make
+    rows: Rows | None = None  # what the wrong rows have in common; worked out for shrunk failures only
+
+
+def kind_of(symptom: Symptom, place: Place) -> tuple[str, str]:
+    """Failures of different kinds are never one fault. NaN and a wrong number often are."""
+    return ("wrong" if symptom == "nan" else symptom), place.line
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,8 @@ class Failure:
     message: str
     calls: tuple[Call, ...]  # the last one failed
     result: Result
+    output: str = "out"
+    place: Place = Place()
     claim: Claim | None = None
     got: Array = None
     empty_rows: bool = False
@@ -58,15 +79,8 @@ class Failure:
         return self.calls[-1].case.edit(empty_rows=self.empty_rows)
 
     @property
-    def output(self) -> str:
-        return self.claim.output if self.claim else "out"
-
-    @property
     def kind(self) -> tuple[str, str]:
-        """Failures of different kinds are never taken for one another while shrinking."""
-        if self.claim:
-            return "values", ""
-        return self.symptom, self.result.where if self.symptom in ("error", "crash") else ""
+        return kind_of(self.symptom, self.place)
 
 
 class Failed(Exception):

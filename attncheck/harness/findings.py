@@ -5,16 +5,12 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from attncheck.harness.case import MAX_ELEMENTS, Case
-from attncheck.harness.evidence import Symptom
+from attncheck.harness.evidence import Place, Symptom
+from attncheck.harness.faults.identity import Identity
 from attncheck.harness.faults.trigger import Trigger
-
-LIMIT_ADVICE = (
-    "If this input is outside the backend's limits, declare them with @attncheck.backend(dtypes=..., "
-    "head_dims=..., accepts=...), or raise NotImplementedError."
-)
 
 
 class Status(IntEnum):
@@ -25,7 +21,7 @@ class Status(IntEnum):
     INTERRUPTED = 2
     INCOMPLETE = 3
     USAGE = 4
-    NOTHING_CHECKED = 5
+    TOO_LITTLE_CHECKED = 5
 
 
 def _open_windows(data: Any) -> Any:
@@ -53,6 +49,7 @@ def _within_limits(case: Case) -> Case:
     return case
 
 
+Shown = Literal["expected weights", "observed weights", "error over bound"]
 CheckedCase = Annotated[Case, BeforeValidator(_open_windows), AfterValidator(_within_limits)]
 
 
@@ -64,9 +61,18 @@ class Grid(Record):
     """A corner of one head's matrix, for showing."""
 
     title: str
+    shows: Shown
     first_row: int
     first_column: int
     cells: list[list[float]]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_first_release(cls, data: Any) -> Any:
+        """Release 0.1.0 stored `shows` only as the start of the title."""
+        if isinstance(data, dict) and "shows" not in data:
+            return data | {"shows": str(data.get("title")).partition(",")[0]}
+        return data
 
 
 class Finding(Record):
@@ -81,6 +87,7 @@ class Finding(Record):
     symptom: Symptom
     output: str
     message: str
+    identity: Identity | None = None  # absent from what release 0.1.0 wrote
     case: CheckedCase
     needs_property: str | None = None  # set if plain agreement with the reference does not show it
     tries: int = Field(default=1, ge=1, le=10_000)
@@ -95,6 +102,9 @@ class Finding(Record):
     seconds_to_find: float = 0.0
     seconds_to_explain: float = 0.0
     files: dict[str, bytes] = Field(default={}, exclude=True)  # the rest of its folder
+
+    def fault(self) -> Identity:
+        return self.identity or Identity(self.symptom, self.output, Place(), self.trigger, self.cause)
 
 
 class Tally(Record):
@@ -127,6 +137,7 @@ class Run(Record):
     device: str = ""
     hardware: str = ""
     kernels: list[str] = []
+    code: dict[str, list[str]] = {}  # in a gate: each folder that code came from, and its packages
     shards: list[str] = []
     seconds: float = 0.0
     peak: float = 0.0  # of error over bound, among the cases that passed
@@ -178,6 +189,7 @@ class Report(Record):
     findings: list[Finding] = []
     gate: Gate | None = None
     missing_shards: list[str] = []
+    unfinished: bool = False  # its run has not ended, or was killed
 
     @property
     def status(self) -> Status:
@@ -185,8 +197,8 @@ class Report(Record):
             return Status.INTERRUPTED
         if any(change.fails for change in self.gate.changes) if self.gate else self.findings:
             return Status.FINDINGS
-        if self.missing_shards:
+        if self.missing_shards or self.unfinished:
             return Status.INCOMPLETE
         if not self.runs or any(run.problem for run in self.runs):
-            return Status.NOTHING_CHECKED
+            return Status.TOO_LITTLE_CHECKED
         return Status.PASSED

@@ -10,15 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from attncheck.harness.call import Call, Result
+from attncheck.harness.call import GRADIENTS, Call, Result
 from attncheck.harness.case import PLAIN, Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.dtypes import FORMATS, Array
 from attncheck.harness.errors import UsageError, suggest
-from attncheck.harness.evidence import Claim, Declined, Failed, Failure, Symptom, Unchecked, excess
+from attncheck.harness.evidence import Claim, Declined, Failed, Failure, Place, Symptom, Unchecked, excess
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.limits import fit
-from attncheck.harness.oracle.expected import ANY_FINITE, ON_DEVICE_FROM, Expected, expect, whichever_are_dropped
+from attncheck.harness.oracle.expected import ANY_FINITE, ON_DEVICE_FROM, Expected, Range, expect, whichever_are_dropped
 from attncheck.harness.oracle.geometry import has_empty_rows
 
 PACKED_OR_CACHED = ("sequences", "kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
@@ -94,6 +94,7 @@ class Trial:
         self.results: list[Result] = []
         self.peak = 0.0  # of error over bound
         self.sharp = False
+        self.judged_gradients = False
         self.latest_expected: tuple[Call, Expected] | None = None
 
     @cached_property
@@ -120,10 +121,12 @@ class Trial:
         self.results.append(result)
         if result.status == "declined":
             raise Declined(result.message)
+        if result.status == "unfinished":
+            self.skip(result.message)
         if result.status == "error" and call.case.bias_float32:
             raise Declined("a bias in another dtype than q's raises, which the contract leaves open")
         if result.status != "ok":
-            self.fail(result.status, result.message)
+            self._broke(result.status, result.message, place=Place(result.exception, result.where))
         self._check_hygiene(call, result)
         if judge:
             self._judge(call, result)
@@ -136,19 +139,41 @@ class Trial:
 
     def _judge(self, call: Call, result: Result) -> None:
         """Holds the latest call's outputs to the reference."""
-        expected = self.expected(call, result.differentiable)
+        expected = self.expected(call, result.has_gradients)
         if expected.overflows:
             self.skip("q.k overflows the dtype, which the contract leaves open")
         dropped = bool(call.options.get("dropout_p"))
-        for name, (value, allowed) in (whichever_are_dropped(expected) if dropped else expected.ranges).items():
+        ranges = whichever_are_dropped(expected) if dropped else expected.ranges
+        if self.spec.approximate and call.case.logits != "zero":
+            self._judge_roughly(call, result, ranges)
+            return
+        for name, judged in ranges.items():
             if name in result.arrays:
-                if self.spec.approximate and name in ("out", "lse") and call.case.logits != "zero":
-                    self._claim_roughly(name, value, allowed)
-                elif (peak := excess(result[name], value, allowed).max()) > 1:
-                    self._refute(Claim(name, value, allowed), result[name])
-                else:
-                    self.peak = max(self.peak, float(peak))
+                self._hold(name, result[name], judged)
+                self.judged_gradients |= name in GRADIENTS and bool((judged.allowed < ANY_FINITE).any())
         self.sharp |= expected.sharp and not dropped
+
+    def _hold(self, name: str, got: Array, judged: Range) -> None:
+        peak = excess(got, *judged).max()
+        if peak > 1:
+            self._refute(Claim(name, *judged), got)
+        self.peak = max(self.peak, float(peak))
+
+    def _judge_roughly(self, call: Call, result: Result, ranges: dict[str, Range]) -> None:
+        """For a backend that declares a relative limit. No such limit excuses NaN."""
+        limit = self.spec.approximate or 0.0
+        value, allowed = ranges["out"]
+        self._hold("out", result["out"], Range(value, np.maximum(allowed, ANY_FINITE)))
+        for name in ("k", "v"):
+            if name in ranges:
+                self._hold(name, result[name], ranges[name])
+        if "lse" in ranges:  # an error in the scores is an absolute one here
+            lse = ranges["lse"]
+            self.claim("the LSE is past the declared limit", lse.value, lse.allowed + 4 * limit, "lse")
+        if value.size < 256 or call.case.head_dim < 16 or (allowed >= ANY_FINITE).any():
+            self.skip("a relative limit needs a whole output, and not a tiny one")
+        room = limit * float(np.linalg.norm(value)) + float(np.linalg.norm(allowed))
+        self.claim("the L2 error is past the declared limit", 0.0, room, measure="distance", right=value)
 
     def claim(
         self, says: str, expected: Array, allowed: Array, of: str = "out", measure: str = "output", **arguments: Array
@@ -160,12 +185,21 @@ class Trial:
             self._refute(Claim(of, expected, allowed, measure, arguments, says), got)
         self.sharp = True
 
+    def require_gradients(self, result: Result) -> None:
+        """A backend that never gives its output a grad_fn is forward only, which the contract allows."""
+        if not result.has_gradients:
+            raise Declined("the output has no grad_fn")
+
     def skip(self, reason: str) -> NoReturn:
         raise Unchecked(reason)
 
-    def fail(self, symptom: Symptom, message: str, claim: Claim | None = None, got: Array = None) -> NoReturn:
+    def fail(self, symptom: Symptom, *claims: str) -> NoReturn:
+        """Fails for reasons of the property's own that no measure can read."""
+        self._broke(symptom, "; ".join(claims), place=Place(claims=claims))
+
+    def _broke(self, symptom: Symptom, message: str, **details: Any) -> NoReturn:
         empty = has_empty_rows(self.calls[-1], self.spec)
-        raise Failed(Failure(symptom, message, tuple(self.calls), self.results[-1], claim, got, empty))
+        raise Failed(Failure(symptom, message, tuple(self.calls), self.results[-1], empty_rows=empty, **details))
 
     def _refute(self, claim: Claim, got: Array) -> NoReturn:
         ratio = excess(got, claim.expected, claim.allowed)
@@ -177,18 +211,10 @@ class Trial:
             right += f" ± {claim.allowed[index]:.2g}"
         what = f"{claim.output}{[int(i) for i in index]}" if claim.measure == "output" else claim.measure
         message = f"{what} is {got[index]:.6g}, and should be {right} ({wrong.sum()} of {got.size} wrong)"
-        self.fail("nan" if broken.any() else "wrong", f"{claim.says}: {message}".lstrip(": "), claim, got)
-
-    def _claim_roughly(self, name: str, value: Array, allowed: Array) -> None:
-        limit = self.spec.approximate or 0.0
-        if name == "lse":  # an error in the scores is an absolute one here
-            self.claim("the LSE is past the declared limit", value, allowed + 4 * limit, "lse")
-        elif value.size < 256 or self.case.head_dim < 16 or self.calls[-1].rows is not None:
-            self.skip("a relative limit needs a whole output, and not a tiny one")
-        else:
-            norm = float(np.linalg.norm(value))
-            says = "the L2 error is past the declared limit"
-            self.claim(says, 0.0, limit * norm + float(np.linalg.norm(allowed)), measure="distance", right=value)
+        place = Place()
+        if claim.says:
+            message, place = f"{claim.says}: {message}", Place(claims=(claim.says,))
+        self._broke("nan" if broken.any() else "wrong", message, output=claim.output, place=place, claim=claim, got=got)
 
     def _check_hygiene(self, call: Call, result: Result) -> None:
         rows = call["q"].shape[:3]
@@ -197,17 +223,20 @@ class Trial:
             shape = {"out": (*rows, call["v"].shape[3]), "lse": rows}.get(name) or call[source].shape
             dtype, device = result.forms[name]
             if array.shape != shape:
-                self.fail("form", f"{name} has shape {list(array.shape)}, and should have {list(shape)}")
+                self._misformed(name, "shape", f"has shape {list(array.shape)}, and should have {list(shape)}")
             if device != self.device.partition(":")[0]:
-                self.fail("form", f"{name} is on {device}, and should be on {self.device}")
+                self._misformed(name, "device", f"is on {device}, and should be on {self.device}")
             if (name == "out" and dtype != call.case.dtype) or dtype not in FORMATS:
-                self.fail("form", f"{name} is {dtype}, and should be {call.case.dtype}")
+                self._misformed(name, "dtype", f"is {dtype}, and should be {call.case.dtype}")
         if result.mutated:
-            self.fail("mutated", f"the call changes its input {result.mutated[0]}, or memory beside it")
+            self._broke("mutated", f"the call changes its input {result.mutated[0]}, or memory beside it")
         if result.aliased:
-            self.fail("aliased", f"the output shares memory with the input {result.aliased[0]}")
+            self._broke("aliased", f"the output shares memory with the input {result.aliased[0]}")
         if result.reused:
-            self.fail("reused", "the call overwrites the output that the call before it returned")
+            self._broke("reused", "the call overwrites the output that the call before it returned")
+
+    def _misformed(self, name: str, form: str, how: str) -> NoReturn:
+        self._broke("form", f"{name} {how}", output=name, place=Place(form=form))
 
 
 @invariant(weight=12)

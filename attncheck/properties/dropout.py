@@ -7,7 +7,6 @@ import numpy as np
 
 from attncheck.harness.call import Call
 from attncheck.harness.dtypes import FORMATS, Array
-from attncheck.harness.evidence import Declined
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.limits import fit
 from attncheck.harness.measures import summed_to
@@ -127,9 +126,8 @@ def dropout_rate(t: Trial) -> None:
 )
 def dropout_backward(t: Trial) -> None:
     """Backward drops the weights that forward dropped, so the gradients follow from the output."""
-    expected, result = t.expected(), t.run()
-    if not result.differentiable:
-        raise Declined("the output has no grad_fn")
+    expected = t.expected()
+    t.require_gradients(t.run())
     p = expected.problem
     if expected.overflows or not all(f"d{name}" in expected.ranges for name in t.case.grads):
         t.skip("the case is outside the contract")

@@ -127,5 +127,5 @@ def invalid_input(t: Trial) -> None:
                 continue
         accepted.append(what)
     if accepted:
-        t.fail("form", "; ".join(f"no exception for {what}" for what in accepted))
+        t.fail("form", *(f"no exception for {what}" for what in accepted))
     t.sharp = True

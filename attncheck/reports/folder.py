@@ -1,6 +1,5 @@
 """A report's folder. Files are replaced atomically, and nothing in the folder is ever deleted."""
 
-import os
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,7 +8,7 @@ from attncheck.harness.faults.isolate import in_words
 from attncheck.harness.faults.recording import read_versioned
 from attncheck.harness.files import validated, write_atomically
 from attncheck.harness.findings import Finding, Report, Status
-from attncheck.reports.rendering import anonymous, printable, reasons, render, verdict
+from attncheck.reports.rendering import printable, reasons, render, verdict
 from attncheck.reports.terminal import finding_text
 
 FINDING_FILES = ("finding.json", "tensors.npz", "repro.py", "repro.npz")
@@ -23,14 +22,14 @@ def write_finding(finding: Finding, folder: Path) -> None:
 def write_report(report: Report, folder: Path) -> None:
     for finding in report.findings:
         write_finding(finding, folder)
-    summary = summary_markdown(report)
+    write_views(report, folder)
+
+
+def write_views(report: Report, folder: Path) -> None:
     write_atomically(folder / "report.json", report.model_dump_json(indent=1))
     write_atomically(folder / "report.html", html_page(report))
-    write_atomically(folder / "summary.md", summary)
+    write_atomically(folder / "summary.md", summary_markdown(report))
     write_atomically(folder / "junit.xml", junit_xml(report))
-    if step_summary := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with open(step_summary, "a", encoding="utf-8") as stream:
-            stream.write(summary)
 
 
 def read_report(path: Path) -> Report:
@@ -58,7 +57,7 @@ def summary_markdown(report: Report) -> str:
     shown = {change.finding for change in report.gate.changes if change.fails} if report.gate else None
     findings = [finding for finding in report.findings if shown is None or finding.id in shown]
     scripts = {finding.id: _script(finding) for finding in findings}
-    return anonymous(render("summary.md.jinja", report=report, findings=findings, scripts=scripts))
+    return render("summary.md.jinja", report=report, findings=findings, scripts=scripts)
 
 
 def html_page(report: Report) -> str:
@@ -78,8 +77,8 @@ def junit_xml(report: Report) -> bytes:
             rows.append((run.backend, name, outcome, message, "\n\n".join(finding_text(f, None) for f in own)))
     for change in report.gate.changes if report.gate else ():
         rows.append((change.kind, change.summary, "failure" if change.fails else None, change.summary, change.entry))
-    outcome = None if report.status in (Status.PASSED, Status.FINDINGS) else "error"
-    rows.append(("attncheck", "completed", outcome, verdict(report), ""))
+    completed = report.status in (Status.PASSED, Status.FINDINGS) and not report.unfinished
+    rows.append(("attncheck", "completed", None if completed else "error", verdict(report), ""))
 
     counts = {"failures": "failure", "errors": "error", "skipped": "skipped"}
     totals = {key: str(sum(row[2] == tag for row in rows)) for key, tag in counts.items()}

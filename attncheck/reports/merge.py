@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from attncheck.harness.errors import UsageError
-from attncheck.harness.faults.trigger import family
+from attncheck.harness.faults.identity import same_fault
 from attncheck.harness.findings import Finding, Reach, Report, Run, Tally
 
 
@@ -24,7 +24,8 @@ def merge(reports: Sequence[Report]) -> Report:
             else:
                 findings.append(finding.model_copy())
     lost = [shard for report in reports for shard in report.missing_shards]
-    return reports[0].model_copy(update={"runs": list(runs.values()), "findings": findings, "missing_shards": lost})
+    joined = {"runs": list(runs.values()), "findings": findings, "missing_shards": lost}
+    return reports[0].model_copy(update=joined | {"unfinished": any(report.unfinished for report in reports)})
 
 
 def missing_shards(report: Report) -> list[str]:
@@ -38,12 +39,7 @@ def missing_shards(report: Report) -> list[str]:
 
 
 def _same_fault(a: Finding, b: Finding) -> bool:
-    if a.backend != b.backend:
-        return False
-    if a.cause and b.cause:
-        return a.diagnosis.partition(";")[0] == b.diagnosis.partition(";")[0]
-    numeric = {a.symptom, b.symptom} <= {"wrong", "nan"}
-    return (numeric or a.symptom == b.symptom) and family(a.trigger) == family(b.trigger)
+    return a.backend == b.backend and same_fault(a.fault(), b.fault())
 
 
 def _joined(a: Run, b: Run) -> Run:

@@ -1,38 +1,20 @@
 """The Jinja environment that every text report shares, and the wording that they have in common."""
 
-import contextlib
 import functools
-import getpass
 import math
 import re
 import shlex
-import socket
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, select_autoescape
 
-from attncheck.harness.findings import LIMIT_ADVICE, Finding, Grid, Report, Status, Tally
+from attncheck.harness.findings import Finding, Grid, Report, Run, Status, Tally
 
 
 def printable(text: object) -> str:
     """One line with no control characters: a backend's text cannot end a comment or move a cursor."""
     return "".join(c if c.isprintable() else " " for c in str(text))
-
-
-def anonymous(text: str) -> str:
-    """Without this machine's home path, user name or host name."""
-    home = str(Path.home())
-    text = text.replace(home, "~") if len(home) > 1 else text
-    text = re.sub(r"(/home|/Users)/[^/\s]+", "~", text)
-    names = {socket.gethostname(): "HOST"}
-    with contextlib.suppress(KeyError, OSError):
-        names[getpass.getuser()] = "USER"
-    for name, stand_in in names.items():
-        if len(name) > 3:
-            text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", stand_in, text)
-    return text
 
 
 def markdown_text(text: object) -> str:
@@ -45,9 +27,24 @@ def fenced(text: str, language: str = "") -> str:
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def headline(finding: Finding) -> str:
-    """The diagnosis for a library's maintainer, to whom advice on attncheck means nothing."""
-    return finding.diagnosis.removesuffix(LIMIT_ADVICE).strip()
+def advice(finding: Finding) -> str:
+    """For the user who ran the check. A bug report leaves it out, since it means nothing to a maintainer."""
+    if finding.symptom != "error":
+        return ""
+    if "grads" in finding.trigger:
+        return "If the backend has no backward pass, declare that with @attncheck.backend(backward=False)."
+    return (
+        "If this input is outside the backend's limits, declare them with @attncheck.backend(dtypes=..., "
+        "head_dims=..., accepts=...), or raise NotImplementedError."
+    )
+
+
+def code_lines(run: Run) -> list[str]:
+    lines = []
+    for folder, packages in run.code.items():
+        more = f" and {len(packages) - 4} more" if len(packages) > 4 else ""
+        lines.append(f"{', '.join(packages[:4])}{more} from {folder}")
+    return lines
 
 
 def versions(packages: dict[str, str]) -> str:
@@ -69,7 +66,7 @@ def grid_lines(grids: list[Grid]) -> list[str]:
     blocks = []
     for grid in grids:
         columns = range(len(grid.cells[0]))[-7:]
-        lines = [grid.title.partition(",")[0], "     " + "".join(f"{grid.first_column + j:>6}" for j in columns)]
+        lines = [grid.shows, "     " + "".join(f"{grid.first_column + j:>6}" for j in columns)]
         rows = range(len(grid.cells))
         for i in rows if len(rows) <= 7 else rows[len(rows) // 2 - 3 :][:7]:
             lines.append(f"{grid.first_row + i:>5}" + "".join(f" {cell(grid.cells[i][j]):>5}" for j in columns))
@@ -81,7 +78,7 @@ def shade(value: float, grid: Grid) -> str:
     """A CSS colour. Weights are blue; error over bound is green up to 1 and red past it."""
     if not math.isfinite(value):
         return "hsl(300 60% 70%)"
-    if "weights" in grid.title:
+    if grid.shows != "error over bound":
         return f"hsl(215 75% {98 - 45 * min(1.0, abs(value)) ** 0.5:.0f}%)"
     return "hsl(5 85% 72%)" if value > 1 else f"hsl(140 45% {97 - 25 * value:.0f}%)"
 
@@ -95,17 +92,21 @@ def verdict(report: Report) -> str:
     count, status = len(report.findings), report.status
     if status == Status.INTERRUPTED:
         return f"Interrupted, with {count} finding{'s' * (count != 1)} so far"
+    if status == Status.INCOMPLETE and report.unfinished:
+        return "Incomplete: a run has not ended, or was stopped"
     if status == Status.INCOMPLETE:
         return f"Incomplete: nothing came back from {', '.join(report.missing_shards)}"
-    if status == Status.NOTHING_CHECKED:
-        problems = [f"{run.backend}: {run.problem}" for run in report.runs if run.problem]
-        return f"Nothing was checked. {' '.join(problems)}".strip()
+    if status == Status.TOO_LITTLE_CHECKED:
+        problems = [run for run in report.runs if run.problem]
+        how_much = "Too little" if any(run.checked for run in problems) else "Nothing"
+        return " ".join([f"{how_much} was checked.", *(f"{run.backend}: {run.problem}" for run in problems)])
     if gate := report.gate:
         count = sum(change.fails for change in gate.changes)
         scope = " (this says nothing of GPU kernels)" if gate.new.device == "cpu" else ""
         return f"{count or 'No'} regression{'s' * (count > 1)} on {gate.new.device}{scope}"
     if count:
-        return f"{count} finding{'s' * (count > 1)}"
+        so_far = " so far, from a run that has not ended or was stopped" if report.unfinished else ""
+        return f"{count} finding{'s' * (count > 1)}{so_far}"
     known = sum(bool(entry.hits) for run in report.runs for entry in run.known)
     checked = sum(run.checked for run in report.runs)
     return f"No new findings in {checked:,} cases" + (f" ({known} known)" if known else "")
@@ -120,7 +121,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    shared = (printable, headline, markdown_text, fenced, versions, cell, grid_lines, shade, reasons, verdict)
+    shared = (printable, advice, code_lines, markdown_text, fenced, versions, cell, grid_lines, shade, reasons, verdict)
     environment.filters |= {function.__name__: function for function in shared}
     environment.filters |= {"lines": str.splitlines, "shell": lambda word: shlex.quote(str(word))}
     return environment

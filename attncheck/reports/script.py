@@ -26,6 +26,8 @@ from attncheck.reports.rendering import render
 LARGEST_LITERAL = 64  # elements
 GONE = "The bug is gone."
 STILL_THERE = "The bug is there"
+# Runs a command, and kills all that it started once standard input closes, as it does when we are killed.
+WATCHED = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null'
 
 
 class Library(NamedTuple):
@@ -35,7 +37,7 @@ class Library(NamedTuple):
     function: str
     spec: Spec
     device: str
-    timeout: float
+    hang_seconds: float  # a call that takes longer has hung
 
 
 class _Writer:
@@ -163,16 +165,27 @@ def _literal(number: Any, dtype: str) -> str:
     return repr(same).removesuffix(".0")
 
 
-def reproduces(finding: Finding, python: str | None, timeout: float) -> bool:
-    """Runs the script, and tells the bug from any other way that it might fail."""
+def reproduces(finding: Finding, python: str | None, seconds: float) -> bool | None:
+    """Runs the script, and tells the bug from any other way that it might fail. None if it could not be run."""
+    try:
+        status, said = _run_script(finding.files, python or sys.executable, seconds)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    signs = {"error": finding.fault().place.exception, "crash": "", "hang": "Timeout", "form": ""}
+    return status != 0 and "Calling the backend" in said and signs.get(finding.symptom, STILL_THERE) in said
+
+
+def _run_script(files: dict[str, bytes], python: str, seconds: float) -> tuple[int, str]:
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in finding.files.items():
+        for name, content in files.items():
             Path(folder, name).write_bytes(content)
-        command = [python or sys.executable, str(Path(folder, "repro.py"))]
-        try:
-            ran = subprocess.run(command, capture_output=True, timeout=timeout + 600, check=False)
-        except subprocess.TimeoutExpired:
-            return finding.symptom == "hang"
-    said = (ran.stdout + ran.stderr).decode(errors="replace")
-    signs = {"error": finding.message.partition(":")[0], "crash": "", "hang": "Timeout", "form": ""}
-    return ran.returncode != 0 and "Calling the backend" in said and signs.get(finding.symptom, STILL_THERE) in said
+        command = ["/bin/sh", "-c", WATCHED, "sh", python, str(Path(folder, "repro.py"))]
+        log = Path(folder, "log")  # not a pipe, which a child of the script could hold open
+        with (
+            log.open("wb") as output,
+            subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+            ) as ran,
+        ):
+            status = ran.wait(seconds)
+        return status, log.read_text(errors="replace")

@@ -8,7 +8,7 @@ from pathlib import Path
 from attncheck.harness.contract import Description
 from attncheck.harness.findings import Finding, Gate, Report, Run
 from attncheck.harness.settings import Settings
-from attncheck.reports.rendering import grid_lines, printable, verdict, versions
+from attncheck.reports.rendering import advice, code_lines, grid_lines, printable, verdict, versions
 
 MOST_REASONS = 12
 
@@ -20,7 +20,7 @@ def header(name: str, description: Description, kernels: list[str], settings: Se
 
 
 def finding_text(finding: Finding, folder: Path | None) -> str:
-    lines = [printable(finding.diagnosis), "", f"  case: {printable(finding.case)}"]
+    lines = [printable(f"{finding.diagnosis} {advice(finding)}".strip()), "", f"  case: {printable(finding.case)}"]
     if printable(finding.message).rstrip(".").lower() not in finding.diagnosis.lower():
         lines.append(f"  seen: {printable(finding.message)}")
     if finding.kernels:
@@ -90,6 +90,7 @@ def run_lines(run: Run) -> Iterator[str]:
 def gate_lines(gate: Gate) -> Iterator[str]:
     for side, run in (("old", gate.old), ("new", gate.new)):
         yield f"{side}: {run.backend}, {versions(run.versions)} on {run.device}; {run.checked:,} cases passed"
+        yield from (f"  {line}" for line in code_lines(run))
     for dtype, drift in gate.drift.items():
         peaks = f"peak error over bound {drift.old_peak:.2f} -> {drift.new_peak:.2f}"
         yield f"drift in {dtype}: {drift.bit_equal:,} of {drift.compared:,} results bit-equal; {peaks}"

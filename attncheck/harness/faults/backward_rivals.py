@@ -15,8 +15,6 @@ from attncheck.harness.oracle.expected import expect
 from attncheck.harness.oracle.problem import Problem, unfold
 from attncheck.harness.oracle.reference import Forward, backward, forward
 
-GRADIENTS = ("dq", "dk", "dv", "dbias")
-
 
 def gradient_fits(call: Call, name: str, got: Array, spec: Spec, among: Collection[str] | None) -> Iterator[Rival]:
     """The rivals that reproduce every element of the gradient `name`."""

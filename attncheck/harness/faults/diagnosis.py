@@ -1,4 +1,4 @@
-"""Names the rival explanation that reproduces a failure, or else says where the error is."""
+"""Names the rival explanation that reproduces a failure."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -6,17 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attncheck.harness.call import Call, Result
+from attncheck.harness.call import GRADIENTS, Call, Result
 from attncheck.harness.case import Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.evidence import Failure, excess
-from attncheck.harness.faults.backward_rivals import GRADIENTS, gradient_fits
+from attncheck.harness.faults.backward_rivals import gradient_fits
 from attncheck.harness.faults.lab import Lab, Reproducer
-from attncheck.harness.faults.rivals import Rival, rivals
+from attncheck.harness.faults.rivals import IN_GENERAL, Rival, rivals
 from attncheck.harness.faults.trigger import MILD_LOGITS
 from attncheck.harness.oracle.expected import Range, expect
 from attncheck.harness.oracle.problem import unfold
-from attncheck.harness.oracle.reference import forward
 
 LEAST_FAILING_PROBES = 3
 
@@ -24,6 +23,9 @@ LEAST_FAILING_PROBES = 3
 class Explanation(NamedTuple):
     cause: str
     sentence: str
+    option: str | None
+    rivals: frozenset[str]  # those that fit alike
+    cases: tuple[Case, ...]  # on which they reproduced the failure
 
 
 def explain(lab: Lab, known: Reproducer) -> Explanation | None:
@@ -68,7 +70,17 @@ def explain(lab: Lab, known: Reproducer) -> Explanation | None:
     contested = len({rival.cause for rival in fitting.values() if not rival.last_resort}) > 1
     if len({rival.cause for rival in best}) != 1 or (contested and max(scores.values())[0] < len(agreed)):
         return None
-    return Explanation(best[0].cause, best[0].sentence)
+    sentence = best[0].sentence if len(best) == 1 else _in_general(best[0].cause, output)
+    if sentence is None:
+        return None
+    alike = frozenset(rival.sentence for rival in best)
+    return Explanation(best[0].cause, sentence, best[0].option, alike, tuple(each.case for each in failing))
+
+
+def _in_general(cause: str, output: str) -> str | None:
+    if cause not in IN_GENERAL:
+        return None
+    return f"in backward alone, {IN_GENERAL[cause]}" if output in GRADIENTS else IN_GENERAL[cause]
 
 
 def _telling(failure: Failure) -> bool:
@@ -80,7 +92,9 @@ def _telling(failure: Failure) -> bool:
 
 def explicable(failure: Failure) -> bool:
     claim = failure.claim
-    return claim is not None and not claim.says and claim.output in ("out", "lse", *GRADIENTS)
+    if claim is None or claim.says:
+        return False
+    return claim.output in ("out", "lse") or (claim.output in GRADIENTS and failure.result.differentiable)
 
 
 def fits(call: Call, result: Result, spec: Spec, output: str, among: Collection[str] | None = None) -> dict[str, Rival]:
@@ -132,40 +146,7 @@ def _probes(case: Case) -> Iterator[Case]:
             yield longer.edit(window=tuple(1 if side is None else side for side in longer.window))
         if case.scores < 2**14 and seed < 5:
             wider = {"head_dim": max(case.head_dim, (6, 12, 20)[seed % 3]), "scale": case.scale and case.scale * 0.75}
+            wider["v_dim"] = case.v_dim and max(case.v_dim, (5, 9, 3)[seed % 3])
             yield longer.edit(batch=max(2, case.batch), kv_heads=max(2 + seed % 2, case.kv_heads), **wider)
-
-
-def locate_error(failure: Failure, spec: Spec) -> str:
-    """Where the wrong values lie, as a plain observation."""
-    claim, call = failure.claim, failure.calls[-1]
-    if claim is None or claim.says:
-        return failure.message.partition(": ")[0] if claim else failure.message
-    name = {"out": "the output", "lse": "the LSE", "k": "the key cache", "v": "the value cache"}.get(
-        claim.output, claim.output
-    )
-    wrong = excess(failure.got, claim.expected, claim.allowed) > 1
-    what = f"{name} is {'NaN or infinite' if failure.symptom == 'nan' else 'wrong'}"
-    if claim.output in ("out", "lse", "dq") and call.rows is None:
-        rows = wrong.reshape(*wrong.shape[:3], -1).any(-1)
-        problem = unfold(call, spec)
-        visible = problem.visible[rows]
-        if not visible.any():
-            return f"{what} on rows with no visible key"
-        if (abs(forward(problem).lse[rows]) > 80).all():  # where exp leaves float32
-            return f"{what} on rows whose top score is beyond ±80"
-        hidden = int(visible.argmax(-1).min())
-        if hidden >= 8:
-            return f"{what} on rows whose leading keys are hidden"
-    with np.errstate(all="ignore"):
-        ratios = (failure.got / claim.expected)[wrong]
-    if ratios.size > 1 and np.isfinite(ratios).all() and np.ptp(ratios) < 1e-3 * abs(ratios[0]):
-        return f"{name} is {ratios[0]:.4g} times the right value"
-    if wrong.all():
-        return what
-    axes = ("batch row", "head", "key" if claim.output in ("dk", "dv", "k", "v") else "query", "column")
-    places = []
-    for axis, role in enumerate(axes[: wrong.ndim] if claim.output != "dbias" else ()):
-        indices = np.unique(np.nonzero(wrong)[axis])
-        if len(indices) < wrong.shape[axis]:
-            places.append(f"{role} {indices[0]}" + (f" to {indices[-1]}" if len(indices) > 1 else ""))
-    return f"{what} at {', '.join(places)}" if places else what
+    if 8 < case.kv_len < 2**14 and not (case.kv_lens or case.sequences):  # a second and a third tile
+        yield from (case.edit(kv_len=times * case.kv_len + 3, seed=times) for times in (2, 3))

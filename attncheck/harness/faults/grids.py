@@ -5,7 +5,7 @@ import numpy as np
 from attncheck.harness.call import Call
 from attncheck.harness.dtypes import Array
 from attncheck.harness.evidence import Failure, excess
-from attncheck.harness.findings import Grid
+from attncheck.harness.findings import Grid, Shown
 from attncheck.harness.generation.values import one_hot
 from attncheck.harness.oracle.expected import expect
 from attncheck.harness.subject import Subject
@@ -21,9 +21,8 @@ def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
     ratio = ratio[..., None] if claim.output == "lse" else ratio.reshape((1,) * (4 - ratio.ndim) + ratio.shape)
     b, h, i, j = map(int, np.unravel_index(np.argmax(ratio), ratio.shape))
     rows = _around(i, ratio.shape[2], ROWS)
-    grids = [
-        _grid(f"error over bound, {claim.output}[{b}, {h}]", ratio[b, h], rows, _around(j, ratio.shape[3], COLUMNS))
-    ]
+    columns = _around(j, ratio.shape[3], COLUMNS)
+    grids = [_grid("error over bound", f"{claim.output}[{b}, {h}]", ratio[b, h], rows, columns)]
     if claim.output == "out" and not call.case.uses_cache and "dropout_p" not in call:
         call = Call(call.case.without("grads"), call.changed(dout=None).tensors, call.options, np.array(rows))
         expected = np.zeros((rows.stop, call.case.kv_len))
@@ -32,8 +31,10 @@ def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
         observed = _observed_weights(subject, call, keys)
         if observed is not None:
             head = f"batch row {b}, head {h}"
-            pair = {"expected": expected, "observed": observed[b, h]}
-            grids[:0] = [_grid(f"{which} weights, {head}", cells, rows, keys) for which, cells in pair.items()]
+            grids[:0] = [
+                _grid("expected weights", head, expected, rows, keys),
+                _grid("observed weights", head, observed[b, h], rows, keys),
+            ]
     return grids
 
 
@@ -56,6 +57,6 @@ def _around(index: int, length: int, most: int) -> range:
     return range(start, min(length, start + most))
 
 
-def _grid(title: str, matrix: Array, rows: range, columns: range) -> Grid:
+def _grid(shows: Shown, part: str, matrix: Array, rows: range, columns: range) -> Grid:
     cells = [[float(f"{matrix[i, j]:.4g}") for j in columns] for i in rows]
-    return Grid(title=title, first_row=rows.start, first_column=columns.start, cells=cells)
+    return Grid(title=f"{shows}, {part}", shows=shows, first_row=rows.start, first_column=columns.start, cells=cells)

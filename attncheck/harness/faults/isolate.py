@@ -1,13 +1,14 @@
 """Finds a shrunk failure's trigger by changing one thing at a time, and puts it into words."""
 
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attncheck.harness.case import Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.evidence import Failure
-from attncheck.harness.faults.lab import Lab, Reproducer
+from attncheck.harness.faults.lab import Experiment, Lab, Reproducer
 from attncheck.harness.faults.shrink import SWITCHES
 from attncheck.harness.faults.trigger import Between, Condition, Trigger, can_square, holds, removed
 from attncheck.harness.generation.limits import fit
@@ -41,40 +42,55 @@ WORDS = {
 }
 NOUNS = {"batch": "batch row", "kv_heads": "KV head", "group": "query head", "q_len": "query", "kv_len": "key"}
 
+Tried = dict[Any, Experiment]  # for each value of one field
 
-def find_trigger(lab: Lab, known: Reproducer) -> Trigger:
-    """Only conditions whose removal was seen to cure the case."""
+
+class Isolated(NamedTuple):
+    proven: Trigger  # the case was seen to pass without each of these; only they are stated
+    suspected: Trigger  # those, and the ones without which the case was declined or met another fault
+
+
+def find_trigger(lab: Lab, known: Reproducer, settled_sizes: Collection[str]) -> Isolated:
+    """`settled_sizes` are those that shrinking had time for: only there is a size known to be the least."""
     case = known.case
+    proven: Trigger = {}
+    suspected: Trigger = {}
+    for name, condition in _candidates(case, lab.spec).items():
+        other = removed(name, condition, case, lab.spec)
+        if holds(name, condition, fit(other, lab.spec)) or (case.sequences and "_len" in name):
+            continue  # the backend's limits allow nothing else
+        experiments = [lab.experiment(known, each) for each in _keeping_queries(other, name, lab.spec)]
+        if lab.out_of_time or any(each.failed for each in experiments):
+            continue
+        suspected[name] = _narrowed(lab, known, name, condition)
+        # A property's own claim cannot be made without the features that it is about.
+        cured = all(each.passed or each.declined for each in experiments) and any(each.passed for each in experiments)
+        is_least = name in settled_sizes or not isinstance(condition, Between)
+        if (cured and is_least) or (name in known.step.property.uses and known.failure.place.claims):
+            proven[name] = suspected[name]
+    for name, options in (("dtype", lab.spec.dtypes), ("variant", lab.spec.variants)):
+        tried = _each_value(lab, known, name, options)
+        cleared = [option for option, each in tried.items() if _clears(each, known.failure, name)]
+        if cleared:
+            suspected[name] = [option for option in options if option not in cleared]
+            if _all_told_apart(tried):
+                proven[name] = [option for option, each in tried.items() if each.failed]
+    return Isolated(proven, suspected)
+
+
+def _candidates(case: Case, spec: Spec) -> Trigger:
     candidates: Trigger = {name: True for name in SWITCHES if case.has(name) and name != "offset"}
-    candidates |= {
-        name: True for name in ("extreme_scores", "lengths_differ", "empty_sequence") if holds(name, True, case)
-    }
-    if case.scale is None and "scale" in lab.spec.keywords - lab.spec.always:
+    for name in ("extreme_scores", "lengths_differ", "empty_sequence"):
+        if holds(name, True, case):
+            candidates[name] = True
+    if case.scale is None and "scale" in spec.keywords - spec.always:
         candidates["scale"] = False
     if not can_square(case):
         candidates.pop("lengths_differ", None)
     for name, least in THRESHOLD_FROM.items():
         if getattr(case, name) >= least:
             candidates[name] = Between(at_least=getattr(case, name))
-
-    trigger: Trigger = {}
-    for name, condition in candidates.items():
-        other = removed(name, condition, case, lab.spec)
-        if holds(name, condition, fit(other, lab.spec)) or (case.sequences and "_len" in name):
-            continue  # the backend's limits allow nothing else
-        if (
-            not any(lab.fails_near(known, each) for each in _keeping_queries(other, name, lab.spec))
-            and not lab.out_of_time
-        ):
-            narrowed = name in NARROWED and condition is True
-            trigger[name] = _failing_values(lab, known, name, list(OPTIONS[name])) if narrowed else condition
-    if "window" in trigger:
-        trigger["window"] = _failing_sides(lab, known)
-    for name, options in (("dtype", lab.spec.dtypes), ("variant", lab.spec.variants)):
-        failing = [option for option in options if not _cleared(lab, known, case.edit(**{name: option}))]
-        if len(failing) < len(options) and not lab.out_of_time:
-            trigger[name] = list(failing)
-    return trigger
+    return candidates
 
 
 def _keeping_queries(other: Case, removed: str, spec: Spec) -> list[Case]:
@@ -82,44 +98,67 @@ def _keeping_queries(other: Case, removed: str, spec: Spec) -> list[Case]:
     if other.sequences or fit(other, spec).q_len >= other.q_len:
         return [other]
     if removed == "empty_rows" and can_square(other):
-        return [other, other.edit(kv_len=other.q_len, kv_lens=other.kv_lens and (other.q_len,))]
+        # Equal lengths may be the real cure too, so one has more keys than queries.
+        lengths = (other.q_len, other.q_len + 1)
+        return [other, *(other.edit(kv_len=n, kv_lens=other.kv_lens and (n,)) for n in lengths)]
     return [other, other.edit(empty_rows=True)]
 
 
-def _failing_values(lab: Lab, known: Reproducer, name: str, options: list[Any]) -> Condition:
-    own = getattr(known.case, name)
+def _narrowed(lab: Lab, known: Reproducer, name: str, condition: Condition) -> Condition:
+    if name == "window":
+        return _failing_sides(lab, known)
+    if name in NARROWED and condition is True:
+        return _failing_values(lab, known, name)
+    return condition
+
+
+def _each_value(lab: Lab, known: Reproducer, name: str, options: Collection[Any], seeds: int = 2) -> Tried:
+    tried = {}
+    for option in options:
+        case = known.case.edit(**{name: option})
+        if case == known.case:
+            tried[option] = Experiment(failed=known)
+        elif getattr(fit(case, lab.spec), name) == option:
+            tried[option] = lab.experiment(known, case, seeds)
+    return tried
+
+
+def _all_told_apart(tried: Tried) -> bool:
+    return all(any(experiment) for experiment in tried.values())
+
+
+def _failing_values(lab: Lab, known: Reproducer, name: str) -> Condition:
     # On a tiny case most layouts and shapes coincide, so they are told apart on a larger one.
     roomy = known.case.edit(**{size: max(2, getattr(known.case, size)) for size in THRESHOLD_FROM if size != "group"})
     base = lab.fails_near(known, roomy, seeds=0) or known
-    tried = [option for option in options if getattr(fit(base.case.edit(**{name: option}), lab.spec), name) == option]
-    failing = [x for x in tried if x == own or lab.fails_near(base, base.case.edit(**{name: x}), seeds=0)]
-    return True if lab.out_of_time or len(failing) >= 0.75 * len(tried) else failing or [own]
+    tried = _each_value(lab, base, name, dict.fromkeys([*OPTIONS[name], getattr(known.case, name)]), seeds=0)
+    failing = [option for option, each in tried.items() if each.failed]
+    return failing if _all_told_apart(tried) and len(failing) < 0.75 * len(tried) else True
 
 
 def _failing_sides(lab: Lab, known: Reproducer) -> Condition:
-    """The window's own sides, if with room to spare it fails and its wider neighbours do not."""
+    """The window's own sides, if with room to spare it fails and its wider neighbours pass."""
     case = known.case
     roomy = lab.fails_near(known, case.edit(q_len=case.q_len + 6, kv_len=case.kv_len + 6))
     if roomy is None or case.window is None or case.kv_lens or case.sequences:
         return True
     wider = (tuple(side if side is None else side + more for side in case.window) for more in (1, 3))
-    if any(lab.fails_near(roomy, roomy.case.edit(window=window)) for window in wider) or lab.out_of_time:
-        return True
-    return sorted({side for side in case.window if side is not None})
+    if all(lab.experiment(roomy, roomy.case.edit(window=window)).passed for window in wider):
+        return sorted({side for side in case.window if side is not None})
+    return True
 
 
-def _cleared(lab: Lab, known: Reproducer, case: Case) -> bool:
-    """Whether the fault is absent from a case, and not merely too small for its bound to show."""
-    moved = lab.moved(known, case)
-    if case == known.case or moved is None or lab.fails_near(known, case):
-        return False
-    return case.dtype == known.case.dtype or _would_show(known.failure, lab.outcome(moved))
+def _clears(experiment: Experiment, failure: Failure, changed: str) -> bool:
+    """Whether the fault is absent from a case, and not merely too small for another dtype's bound to show."""
+    if experiment.passed and changed == "dtype":
+        return _would_show(failure, experiment.passed)
+    return bool(experiment.passed or experiment.declined)
 
 
 def _would_show(failure: Failure, outcome: Outcome) -> bool:
     claim = failure.claim
     if claim is None or outcome.trial is None:
-        return claim is None and outcome.status == "passed"
+        return True
     other = outcome.trial.expected().ranges.get(claim.output)
     if claim.measure != "output" or other is None or other.allowed.shape != claim.allowed.shape:
         return False

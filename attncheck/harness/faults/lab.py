@@ -5,12 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from attncheck.harness.case import Case
 from attncheck.harness.evidence import Failure
 from attncheck.harness.faults.trigger import MILD_LOGITS
-from attncheck.harness.subject import Outcome, Step, Subject
+from attncheck.harness.generation.cost import LARGEST_COST, cost
+from attncheck.harness.subject import Bench, Outcome, Step
 from attncheck.harness.trial import reference
+
+MOST_TRIES = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,28 @@ class Reproducer:
     def case(self) -> Case:
         return self.step.case
 
+    @property
+    def steady(self) -> bool:
+        """It fails every time, whatever came before."""
+        return self.confirmed and self.tries == 1 and not self.before
+
+
+class Experiment(NamedTuple):
+    """One that neither failed nor passed shows nothing: it was declined, met another fault, or had no time."""
+
+    failed: Reproducer | None = None
+    passed: Outcome | None = None
+    declined: bool = False
+
+
+def nothing_else(step: Step, failure: Failure) -> bool:
+    return False
+
 
 class Lab:
-    def __init__(self, subject: Subject, seconds: float, is_other: Callable[[Step, Failure], bool]) -> None:
+    def __init__(
+        self, subject: Bench, seconds: float, is_other: Callable[[Step, Failure], bool] = nothing_else
+    ) -> None:
         """`is_other` recognises the faults already known, which an experiment must not slide into."""
         self.subject, self.spec, self.is_other = subject, subject.spec, is_other
         self.allow(seconds)
@@ -45,22 +68,29 @@ class Lab:
             self.subject.restart()
         for step in known.before:
             self.subject.attempt(step)
-        for _ in range(known.tries):
-            outcome = self.subject.attempt(known.step)
-            if outcome.status != "passed":
+        outcome = self.subject.attempt(known.step)
+        for _ in range(known.tries - 1):
+            if not outcome.ran_cleanly:
                 break
+            if self.out_of_time:
+                return Outcome("unchecked", "out of time")
+            outcome = self.subject.attempt(known.step, outcome.trial)
         return outcome
 
     def retry(self, known: Reproducer) -> Reproducer | None:
         """The reproducer with its new failure, if it fails in the same way."""
-        failure = self.outcome(known).failure
-        same = failure and failure.kind == known.failure.kind and not self.is_other(known.step, failure)
-        return replace(known, failure=failure) if failure and same else None
+        return self._failed_alike(known, self.outcome(known))
+
+    def _failed_alike(self, known: Reproducer, outcome: Outcome) -> Reproducer | None:
+        failure = outcome.failure
+        if failure and failure.kind == known.failure.kind and not self.is_other(known.step, failure):
+            return replace(known, failure=failure)
+        return None
 
     def moved(self, known: Reproducer, case: Case) -> Reproducer | None:
         """The same experiment on another case, if there is one. Earlier calls follow the change."""
         adapted = known.step.property.adapt(case, self.spec)
-        if adapted is None:
+        if adapted is None or cost(adapted) > max(LARGEST_COST, cost(known.case)):
             return None
         old = vars(known.case)
         changes = {name: value for name, value in vars(adapted).items() if value != old[name]}
@@ -71,13 +101,28 @@ class Lab:
         return replace(known, step=Step(known.step.property, adapted), before=tuple(before))
 
     def fails_near(self, known: Reproducer, case: Case, seeds: int = 2) -> Reproducer | None:
+        return self.experiment(known, case, seeds).failed
+
+    def experiment(self, known: Reproducer, case: Case, seeds: int = 2) -> Experiment:
         """Tries a case, and other values for it: on a small case, one draw can miss by luck."""
         lucky = known.failure.claim is not None and not known.before
+        outcomes = []
         for variant in _other_values(case, seeds) if lucky else [case]:
             moved = self.moved(known, variant)
-            if moved and not self.out_of_time and (found := self.retry(moved)):
-                return found
-        return None
+            if self.out_of_time:
+                return Experiment()
+            if moved:
+                outcomes.append(self.outcome(moved))
+                if found := self._failed_alike(moved, outcomes[-1]):
+                    return Experiment(failed=found)
+        if any(outcome.failure for outcome in outcomes):
+            return Experiment()
+        # Only a wrong number needs a narrow bound to show.
+        needs_bound = known.failure.symptom == "wrong"
+        passed = [each for each in outcomes if each.status == "passed" or (each.ran_cleanly and not needs_bound)]
+        if passed:
+            return Experiment(passed=passed[0])
+        return Experiment(declined=any(outcome.status == "declined" for outcome in outcomes))
 
     def stabilise(self, step: Step, failure: Failure, history: Sequence[Step]) -> Reproducer:
         """The simplest way to repeat a failure in a fresh process."""
@@ -98,13 +143,19 @@ class Lab:
             if found := self.retry(replace(own, before=tuple(history[-count:]))):
                 return self._fewer_before(self.retry(replace(found, step=general.step)) or found)
             count *= 4 if count * 4 < 2 * len(history) else 2
-        return self._repeated(own, 400) or replace(own, confirmed=False)
+        return replace(own, confirmed=False)
+
+    def repeat_rare(self, known: Reproducer) -> Reproducer:
+        """For what `stabilise` could not repeat: as many more tries as there is time for."""
+        return self._repeated(replace(known, confirmed=True), MOST_TRIES // 5) or known
 
     def _repeated(self, known: Reproducer, most: int) -> Reproducer | None:
         self.subject.restart()
-        failures = []
+        failures, trial = [], None
         for count in range(1, most + 1):
-            if found := self.retry(known):
+            outcome = self.subject.attempt(known.step, trial)
+            trial = outcome.trial
+            if found := self._failed_alike(known, outcome):
                 failures.append(found)
             steady = len(failures) == count >= (6 if known.failure.claim else 2)
             if steady or self.out_of_time or (len(failures) > 3 and count >= 12):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from attncheck.harness.call import Call, Tensor
+from attncheck.harness.call import GRADIENTS, Call, Tensor
 from attncheck.harness.case import MAX_ELEMENTS, Case, Dtype, Layout, Storage
 from attncheck.harness.contract import Spec
 from attncheck.harness.dtypes import Array, carrier
@@ -62,7 +62,9 @@ class Recording:
                 t.rehearse(call)
             for _ in range(self.tries):
                 for call in self.calls[self.earlier :]:
-                    t.run(call, judge=not special)
+                    result = t.run(call, judge=not special)
+                if self.claim and self.claim.output in GRADIENTS:
+                    t.require_gradients(result)
                 if special:
                     what = (special.expected, special.allowed, special.output, special.measure)
                     t.claim(special.says, *what, **special.arguments)
@@ -222,4 +224,6 @@ def find_saved(path: Path) -> list[Path]:
     if "findings" not in document:
         return [path]
     report = validated(Report, document, path)
+    if report.unfinished:  # it may not list all that its run had found
+        return sorted(path.parent.glob("findings/*/finding.json"))
     return [path.parent / "findings" / finding.id / "finding.json" for finding in report.findings]

@@ -16,6 +16,16 @@ from attncheck.harness.generation.values import TILES
 from attncheck.harness.oracle.problem import Problem, unfold
 from attncheck.harness.worker.conventions import present, swapped
 
+# What is said of a cause when several of its rivals fit alike. Without an entry, nothing is.
+IN_GENERAL = {
+    "wrong_scale": "the scale is wrong",
+    "window_off_by_one": "the window is off by one",
+    "key_dropped": "some keys get no weight",
+    "strides_ignored": "an input is read as if it were contiguous",
+    "softcap_after_bias": "the soft cap is applied after the bias",
+    "group_not_summed": "a gradient is not summed over a group's query heads",
+}
+
 
 class Rival(NamedTuple):
     cause: str
@@ -25,6 +35,7 @@ class Rival(NamedTuple):
     problem: Problem | None = None  # or the problem that it seems to solve
     empty_rows: Array | float | None = None  # or what it gives on rows with no visible key
     last_resort: bool = False  # also describes the effect of many other mistakes
+    option: str | None = None  # the keyword that it ignores
 
 
 def rivals(call: Call, spec: Spec) -> Iterator[Rival]:
@@ -45,21 +56,21 @@ def rivals(call: Call, spec: Spec) -> Iterator[Rival]:
 
 
 def _ignored(call: Call) -> Iterator[Rival]:
-    names = ("causal", "scale", "window", "softcap", "mask", "bias", "key_mask", "alibi_slopes", "sinks")
-    for name in (*names, "kv_starts", "rotary_interleaved", *(["kv_lens"] * (not call.case.uses_cache))):
-        if name in call:
-            yield Rival("option_ignored", f"`{name}` is ignored", call.changed(**{name: None}))
+    names = ["causal", "scale", "window", "softcap", "mask", "bias", "key_mask", "alibi_slopes", "sinks"]
+    names += ["kv_starts", "rotary_interleaved", *(["kv_lens"] * (not call.case.uses_cache))]
+    as_if_ignored: dict[str, dict[str, Any]] = {name: {name: None} for name in names if name in call}
     if "cache_rows" in call:
-        in_order = np.arange(len(call["q"]))
-        yield Rival("option_ignored", "`cache_rows` is ignored", call.changed(cache_rows=in_order))
+        as_if_ignored["cache_rows"] = {"cache_rows": np.arange(len(call["q"]))}
     if "block_table" in call:
         in_order = np.arange(call["block_table"].size).reshape(call["block_table"].shape) % len(call["k"])
-        yield Rival("option_ignored", "`block_table` is ignored", call.changed(block_table=in_order))
+        as_if_ignored["block_table"] = {"block_table": in_order}
     if "cu_seqlens" in call:
-        yield Rival("option_ignored", "`cu_seqlens` is ignored", call.changed(cu_seqlens=None, cu_seqlens_k=None))
+        as_if_ignored["cu_seqlens"] = {"cu_seqlens": None, "cu_seqlens_k": None}
     for name in ("k_scale", "v_scale"):
         if name in call:
-            yield Rival("option_ignored", f"`{name}` is ignored", call.changed(**{name: call[name] * 0 + 1}))
+            as_if_ignored[name] = {name: call[name] * 0 + 1}
+    for name, arguments in as_if_ignored.items():
+        yield Rival("option_ignored", f"`{name}` is ignored", call.changed(**arguments), option=name)
 
 
 def _positions(call: Call, spec: Spec) -> Iterator[Rival]:

@@ -33,6 +33,7 @@ SIMPLEST: dict[str, tuple[Any, ...]] = {
 class Shrinker:
     def __init__(self, lab: Lab, known: Reproducer) -> None:
         self.lab, self.best = lab, known
+        self.settled: set[str] = set()  # the sizes below which it had time to look
 
     @property
     def case(self) -> Case:
@@ -99,6 +100,7 @@ class Shrinker:
             return [case]
 
         self._lower(getattr(self.case, name) or 0, build)
+        self._settle(name)
         if name == "group" and self.case.group > 1:
             self._try(self.case.edit(kv_heads=self.case.q_heads, group=1))
 
@@ -123,7 +125,12 @@ class Shrinker:
 
         self._try(self.case.edit(q_len=1), seeds=0)
         self._lower(self.case.kv_len, keys)
+        self._settle("kv_len")
         self._lower_field("q_len")
+
+    def _settle(self, size: str) -> None:
+        if not self.lab.out_of_time:
+            self.settled.add(size)
 
     def _lower_equal_sizes(self) -> None:
         """A fault that needs two sizes to be equal outlasts no change to one of them."""

@@ -8,26 +8,27 @@ from collections import Counter, deque
 from collections.abc import Sequence
 
 from attncheck.harness.evidence import Failure
-from attncheck.harness.faults.diagnosis import explicable, fits, locate_error
+from attncheck.harness.faults.diagnosis import explicable, fits
+from attncheck.harness.faults.identity import same_fault
 from attncheck.harness.faults.investigation import Fault, investigate
-from attncheck.harness.faults.lab import Reproducer
+from attncheck.harness.faults.lab import Reproducer, nothing_else
 from attncheck.harness.faults.ledger import Entry, without_trigger
+from attncheck.harness.faults.location import locate_error
 from attncheck.harness.faults.trigger import Trigger, fires
-from attncheck.harness.subject import Step, Subject
-from attncheck.harness.trial import Property
+from attncheck.harness.subject import Bench, Step
 
 MOST_FAULTS = 12
 HISTORY = 2000  # steps
 
 
 class Triage:
-    def __init__(self, subject: Subject, entries: Sequence[Entry], shrink_seconds: float) -> None:
+    def __init__(self, subject: Bench, entries: Sequence[Entry], shrink_seconds: float) -> None:
         self.subject, self.entries, self.shrink_seconds = subject, list(entries), shrink_seconds
         self.faults: list[Fault] = []
         self.hits: Counter[str] = Counter()
         self.met: Counter[str] = Counter()  # steps on which an entry's trigger held
         self.history: deque[Step] = deque(maxlen=HISTORY)
-        self.last_control_passed: Property | None = None
+        self.passed_control: Step | None = None  # of the failure that was settled last
         self.seconds = 0.0  # spent on investigations
 
     def settle(self, step: Step, failure: Failure) -> Entry | Fault:
@@ -35,6 +36,7 @@ class Triage:
         found_by, spec = step.property.name, self.subject.spec
         verdict: Entry | Fault | None = None
         removed: set[str] = set()
+        self.passed_control = None
         for _ in range(8):
             if entry := next((entry for entry in self.entries if entry.suspects(step, failure)), None):
                 verdict, control = entry, entry.control(step, failure, spec)
@@ -48,16 +50,17 @@ class Triage:
                 control = without_trigger({n: trigger[n] for n in names}, step, failure.case, spec) if names else None
             elif fault := self._by_explanation(failure):
                 verdict, control = fault, None
+                fault.shows_on([failure.case])
             else:
                 break
             outcome = self.subject.attempt(control) if control else None
             if control and outcome and outcome.failure:
                 step, failure = control, outcome.failure
                 continue
-            if isinstance(verdict, Entry) and not (outcome and outcome.trial) and not self.hits[verdict.id]:
+            if isinstance(verdict, Entry) and not (outcome and outcome.ran_cleanly) and not self.hits[verdict.id]:
                 break  # a control that cannot run proves nothing, unless an earlier one has
-            passed = control and outcome and outcome.status == "passed"
-            self.last_control_passed = control.property if control and passed else None
+            if outcome and outcome.status == "passed":
+                self.passed_control = control
             self.hits.update(removed)
             if isinstance(verdict, Fault):
                 verdict.breaks.add(found_by)
@@ -89,7 +92,7 @@ class Triage:
     def _by_trigger(self, failure: Failure) -> tuple[Fault, Trigger] | None:
         for fault in self.faults:
             under_investigation = not fault.routes
-            if under_investigation or (fault.special and not (failure.claim and failure.claim.says)):
+            if under_investigation or (fault.special and not failure.place.claims):
                 continue
             if fault.failure.kind == failure.kind and _could_spoil(fault.failure.output, failure.output):
                 for trigger in fault.routes:
@@ -100,20 +103,20 @@ class Triage:
         return None
 
     def _by_explanation(self, failure: Failure) -> Fault | None:
-        explained = {fault.explanation.sentence: fault for fault in self.faults if fault.explanation}
+        explained = {rival: fault for fault in self.faults if fault.explanation for rival in fault.explanation.rivals}
         if not explained or not explicable(failure):
             return None
         fitting = fits(failure.calls[-1], failure.result, self.subject.spec, failure.output, explained)
         return explained[next(iter(fitting))] if fitting else None
 
-    def _is_other(self, step: Step, failure: Failure) -> bool:
+    def recognises(self, step: Step, failure: Failure) -> bool:
         return any(entry.suspects(step, failure) for entry in self.entries) or bool(self._by_trigger(failure))
 
     def _investigate(self, step: Step, failure: Failure, found_by: str) -> Fault:
         started = time.monotonic()
         fault = Fault(Reproducer(step, failure), found_by, locate_error(failure, self.subject.spec), breaks={found_by})
         self.faults.append(fault)
-        is_other = (lambda *_: False) if self._is_other(step, failure) else self._is_other
+        is_other = nothing_else if self.recognises(step, failure) else self.recognises
         # A slow backend, or one that must be restarted, needs longer for the same experiments.
         slow = 4 if failure.symptom == "hang" or 0.01 < self.subject.pace.quickest < math.inf else 1
         investigate(self.subject, fault, list(self.history), self.shrink_seconds * slow, is_other)
@@ -125,17 +128,16 @@ class Triage:
         fault.seconds_to_explain = time.monotonic() - started
         self.seconds += fault.seconds_to_explain
 
-        same = next((earlier for earlier in self.faults[:-1] if earlier.is_same_as(fault)), None)
-        (same or fault).routes.append(fault.trigger or {})
-        if fault.known.confirmed:
-            (same or fault).cases.append(fault.known.case)
+        same = next((earlier for earlier in self.faults[:-1] if same_fault(earlier.identity, fault.identity)), None)
+        (same or fault).routes.append(fault.suspected)
+        (same or fault).reproducers.append(fault.known)
         if same is None:
             return fault
         self.faults.pop()
         same.breaks.add(found_by)
         if _plainness(fault) < _plainness(same):
-            same.known, same.place, same.trigger = fault.known, fault.place, fault.trigger
-            same.explanation = fault.explanation
+            same.known, same.location, same.explanation = fault.known, fault.location, fault.explanation
+            same.trigger, same.suspected = fault.trigger, fault.suspected
         return same
 
 
@@ -145,4 +147,4 @@ def _could_spoil(faulty: str, other: str) -> bool:
 
 
 def _plainness(fault: Fault) -> tuple[bool, bool, int, int]:
-    return not fault.known.confirmed, fault.explanation is None, fault.known.case.kv_len, len(fault.trigger or {})
+    return not fault.known.confirmed, fault.explanation is None, fault.known.case.kv_len, len(fault.suspected)

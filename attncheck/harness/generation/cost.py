@@ -8,6 +8,7 @@ from attncheck.harness.generation.limits import fit
 # Spend by cost: most cases are tiny, and a few are large.
 ALLOWANCES: Weights = {20_000: 72, 60_000: 21, 200_000: 5.5, 1_200_000: 1.5}
 CEILING = 6_000_000  # room for 65,537 batch rows of head dim 64
+LARGEST_COST = 2 * CEILING  # for an experiment on a fault: about a gigabyte of reference
 
 
 def cost(case: Case) -> float:

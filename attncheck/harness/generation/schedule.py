@@ -10,6 +10,7 @@ from attncheck.harness.case import Case
 from attncheck.harness.contract import Spec
 from attncheck.harness.generation.space import draw_case
 from attncheck.harness.generation.sweep import Sweep
+from attncheck.harness.named_features import Feature
 from attncheck.harness.subject import Step
 from attncheck.harness.trial import Property
 
@@ -34,7 +35,7 @@ class Schedule:
         self.drawn_lives = self._batches(_lives)
         self.taken = 0
 
-    def next(self, only: Property | None = None) -> Step | None:
+    def next(self, only: Property | None = None, feature: Feature | None = None) -> Step | None:
         """Properties take turns in proportion to their weights. `only` asks for a small case for one."""
         self.taken += 1
         chosen = only or self._next_property()
@@ -47,14 +48,24 @@ class Schedule:
             else:
                 choices = [name for name in chosen.any_of if name not in self.spec.missing]
                 wanted = (*chosen.uses, *([self.sweep.rng.choice(choices)] if choices else []))
+                if feature and feature.trait != "variant":
+                    wanted += (feature.trait,)
                 case = draw_case(self.sweep, self.spec, wanted, largest)
+            if feature and feature.value:
+                case = case.edit(**{feature.trait: feature.value})
             if self.focus and not small:
                 case = self.focus(case, self.sweep)
             if "steps" in chosen.uses:
                 case = case.edit(steps=next(self.drawn_lives))
-            if adapted := chosen.adapt(case, self.spec):
+            adapted = chosen.adapt(case, self.spec)
+            if adapted and (feature is None or feature.is_in(adapted)):
                 return Step(chosen, adapted)
         return None
+
+    @property
+    def was_steered(self) -> bool:
+        """Whether the latest case was made from one that the backend had taken."""
+        return bool(self.sweep.parent)
 
     def report(self, accepted: bool) -> None:
         """Whether the backend took the latest step's case."""

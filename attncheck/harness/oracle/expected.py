@@ -130,11 +130,20 @@ def _on_all_rows(name: str, judged: Range, call: Call) -> Range:
     if name not in ("out", "lse", "dq"):
         return judged
     shape = (*call["q"].shape[:3], *judged.value.shape[3:])
-    # An LSE may rightly be infinite, and with ALiBi or a bias a row that is not sampled may be undefined.
-    open_rows = name == "lse" or "bias" in call or "alibi_slopes" in call
+    open_rows = name == "lse" or _may_have_sentinel_rows(call)  # an LSE may rightly be infinite
     value, allowed = np.zeros(shape), np.full(shape, ANYTHING if open_rows else ANY_FINITE)
     value[:, :, call.rows], allowed[:, :, call.rows] = judged
     return Range(value, allowed)
+
+
+def _may_have_sentinel_rows(call: Call) -> bool:
+    """Without unfolding the rows that are not sampled."""
+    lowest = 0.0
+    if "bias" in call:
+        lowest += float(call["bias"].min(initial=0.0, where=call["bias"] > -np.inf))
+    if "alibi_slopes" in call:
+        lowest -= float(call["alibi_slopes"].max()) * (call.case.q_len + call.case.kv_len)
+    return lowest <= SENTINEL
 
 
 def _cache_ranges(call: Call, a: Arithmetic) -> dict[str, Range]:

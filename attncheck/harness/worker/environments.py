@@ -14,6 +14,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from platformdirs import user_cache_path
 
 from attncheck.harness.errors import UsageError
+from attncheck.harness.worker.local_files import digest_of, local_paths
+
+ARCHIVES = (".whl", ".zip", ".tar.gz")
 
 
 def interpreter_for(side: str, say: Callable[[str], object]) -> str:
@@ -21,13 +24,16 @@ def interpreter_for(side: str, say: Callable[[str], object]) -> str:
     path = Path(side).expanduser()
     if (path / "bin" / "python").is_file():
         return str((path / "bin" / "python").absolute())
-    if path.is_file() and os.access(path, os.X_OK) and path.suffix not in (".txt", ".in", ".whl"):
+    if path.is_file() and os.access(path, os.X_OK) and not side.endswith((".txt", ".in", *ARCHIVES)):
         return str(path.absolute())  # not resolved: a venv's python is a link out of it
-    if path.is_file():
-        wheel = path.suffix == ".whl"
-        return _built([*([] if wheel else ["-r"]), str(path.absolute())], _contents(path, set()), say)
+    if path.is_file() and not side.endswith(ARCHIVES):
+        return _built(["-r", str(path.absolute())], say)
+    if path.is_file() or _is_a_project(side, path):
+        return _built([str(path.absolute())], say)
     if re.fullmatch(r"python[\d.]*", side) and (found := shutil.which(side)):
         return found
+    if side and path.is_dir() and side.startswith(("/", ".", "~")):
+        raise UsageError(f"{side!r} is no environment or project: it has no bin/python, pyproject.toml or setup.py")
     if not side or side.startswith(("/", ".", "~", "python")) or side.endswith((".txt", ".in", "/python")):
         raise UsageError(f"{side!r} is no interpreter, environment or requirements file: it does not exist")
     requirements = [f"torch=={word}" if word[0].isdigit() else word for word in side.split()]
@@ -36,29 +42,31 @@ def interpreter_for(side: str, say: Callable[[str], object]) -> str:
             Requirement(requirement)
     except InvalidRequirement:
         raise UsageError(f"{side!r} is neither a file nor requirements such as 'torch==2.14.1 xformers'") from None
-    return _built(requirements, b"", say)
+    return _built(requirements, say)
 
 
-def _contents(path: Path, seen: set[Path]) -> bytes:
-    """A requirements file and those that it includes, so that an edit to any of them builds anew."""
-    if path.resolve() in seen or not path.is_file():
-        return b""
-    seen.add(path.resolve())
-    text = path.read_bytes()
-    included = re.findall(rb"(?m)^\s*(?:-r|-c|--requirement|--constraint)[ =]*(\S+)", text)
-    return text + b"".join(_contents(path.parent / os.fsdecode(name), seen) for name in included)
+def _is_a_project(side: str, path: Path) -> bool:
+    """As for pip, a bare word is a package's name even if a folder has it too."""
+    is_path = "/" in side or side.startswith(".")
+    return is_path and any((path / name).is_file() for name in ("pyproject.toml", "setup.py"))
 
 
-def _built(arguments: list[str], contents: bytes, say: Callable[[str], object]) -> str:
-    key = hashlib.sha256(repr((sys.version, arguments, contents)).encode()).hexdigest()[:16]
+def _built(arguments: list[str], say: Callable[[str], object]) -> str:
+    paths = list(local_paths(arguments, Path.cwd()))
+    # Two jobs may hold other requirements under one name, and must not take turns at one environment.
+    texts = [path.read_bytes() for path in paths if path.suffix in (".txt", ".in") and path.is_file()]
+    named = [str(path.resolve()) for path in paths]
+    key = hashlib.sha256(repr((sys.version, arguments, named, texts)).encode()).hexdigest()[:16]
     folder = user_cache_path("attncheck", ensure_exists=True) / key
     python, complete = folder / "bin" / "python", folder / "complete"
     with FileLock(f"{folder}.lock"):
-        if not complete.exists():
+        if not complete.exists() or complete.read_text() != digest_of(paths):
             say(f"Installing {' '.join(arguments)} into {folder}")
+            # pip keeps the wheel that it built from an archive under the archive's name.
+            fresh = ["--no-cache-dir"] if any(path.name.endswith(ARCHIVES[1:]) for path in paths) else []
             _run([sys.executable, "-m", "venv", "--clear", str(folder)], arguments)
-            _run([str(python), "-m", "pip", "install", "--quiet", *arguments, "numpy"], arguments)
-            complete.touch()
+            _run([str(python), "-m", "pip", "install", "--quiet", *fresh, *arguments, "numpy"], arguments)
+            complete.write_text(digest_of(paths))  # after the build, which may write into a project's folder
     return str(python)
 
 

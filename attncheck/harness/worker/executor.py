@@ -12,19 +12,19 @@ import platform
 import re
 import sys
 import time
-import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from attncheck.harness.call import Argument, Request, Result
 from attncheck.harness.case import Case
-from attncheck.harness.contract import Description, declared, read_spec
-from attncheck.harness.errors import UsageError
+from attncheck.harness.contract import RULED_OUT, Description, declared, read_spec
+from attncheck.harness.errors import CannotImport, UsageError
+from attncheck.harness.worker import origins
+from attncheck.harness.worker.raised import one_line, result_of
 from attncheck.harness.worker.source import standalone_source
 from attncheck.harness.worker.state import snapshot, users_modules
 
@@ -35,9 +35,13 @@ KERNEL_NAME = re.compile(r"::.*(attention|attn|flash)", re.IGNORECASE)
 
 class Executor:
     def __init__(self, target: str | Callable[..., Any], name: str, device: str | None) -> None:
+        self.loaded_before = set(sys.modules)
+        self.in_users_process = not isinstance(target, str)
+        self.home = target.partition(":")[0] if isinstance(target, str) else ""
         self.function = _imported(target) if isinstance(target, str) else target
         self.spec = read_spec(self.function, target if isinstance(target, str) else name)
         self.device = _usable_device(device, self.spec.device, name, self.spec.hint)
+        self.spec = self.spec.on(self.device.type)
         self.versions = {"torch": str(torch.__version__)}
         try:
             self.versions |= {package: importlib.metadata.version(package) for package in self.spec.packages}
@@ -46,7 +50,7 @@ class Executor:
         except importlib.metadata.PackageNotFoundError as error:
             raise UsageError(f"{name} needs {error.name}, which is not installed. {self.spec.hint}") from None
         except Exception as error:
-            raise UsageError(f"{name} cannot start: {_one_line(error)}. {self.spec.hint}") from None
+            raise UsageError(f"{name} cannot start: {one_line(error)}. {self.spec.hint}") from None
         self.earlier: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def describe(self) -> Description:
@@ -69,14 +73,22 @@ class Executor:
         try:
             verdict = self.spec.accepts(case.edit(v_dim=case.out_dim))
         except Exception as error:
-            raise UsageError(f"the `accepts` predicate raised {_one_line(error)}") from None
-        return None if verdict else "ruled out by its `accepts` predicate"
+            raise UsageError(f"the `accepts` predicate raised {one_line(error)}") from None
+        return None if verdict else RULED_OUT
 
     def source(self, lines: list[int]) -> tuple[str, str]:
         return standalone_source(self.function, self.spec.setup, set(lines))
 
     def state(self, home: str) -> dict[str, dict[str, str]]:
         return snapshot([home, *users_modules()])
+
+    def folders(self) -> dict[str, list[str]]:
+        """Where the backend, and what it has imported so far, came from."""
+        declared = [package.replace("-", "_") for package in self.spec.packages]
+        return origins.folders_of([self.home, *declared, "torch", *sorted(sys.modules.keys() - self.loaded_before)])
+
+    def shadows(self, shared: list[str]) -> list[origins.Shadow]:
+        return origins.shadows(shared)
 
     @torch.inference_mode(False)  # in the user's own process, theirs would hide the backward pass
     def execute(self, request: Request) -> Result:
@@ -106,13 +118,11 @@ class Executor:
                     result.forms[name] = (str(output.dtype).removeprefix("torch."), output.device.type)
                     wide = torch.float64 if output.dtype == torch.float64 else torch.float32
                     result.arrays[name] = output.detach().to("cpu", wide, copy=True).numpy()
-        except (NotImplementedError, torch.cuda.OutOfMemoryError) as error:
-            return Result("declined", str(error).partition("\n")[0][:160] or "NotImplementedError")
         except (Exception, SystemExit) as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(frame.filename).name}:{frame.lineno}"
-            message = _one_line(error) if str(error) else f"{type(error).__name__}: {frame.line}"
-            return replace(result, status="error", message=message, where=place)
+            result = replace(result_of(error), kernels=result.kernels, lines=result.lines)
+        if result.lacked_memory and self.device.type == "cuda":
+            torch.cuda.empty_cache()
+            result.free_device_bytes = torch.cuda.mem_get_info(self.device)[0]
         result.seconds = time.perf_counter() - started
         if result.status == "ok":
             result.mutated = [
@@ -123,7 +133,7 @@ class Executor:
             ]
             out = outputs["out"].detach()
             result.aliased = [name for name, tensor in tensors.items() if _memory(tensor) == _memory(out)]
-            result.reused = self.earlier is not None and not _same_bits(*self.earlier)
+            result.reused |= self.earlier is not None and not _same_bits(*self.earlier)
             self.earlier = (out, out.clone())
         return result
 
@@ -158,14 +168,17 @@ class Executor:
                 before = out.detach().clone()
                 others = ((x.detach().contiguous() * -0.5).requires_grad_() for x in inputs)
                 self.function(*others, **keywords, **request.between)
-                if not _same_bits(out, before):  # a fault of its own, which `reused` reports
-                    raise NotImplementedError("a second forward call overwrites the output that backward needs")
+                result.reused = not _same_bits(out, before)
+                if result.reused:
+                    return outputs
             # The hook hands backward our dout, strides and all, without grad_outputs' import of sympy.
             view = out.view_as(out)
             view.register_hook(lambda _: tensors["dout"].to(out.dtype))
-            leaves = [tensors[name] for name in request.grads]
-            grads = torch.autograd.grad(view.sum(), leaves, allow_unused=True, materialize_grads=True)
-            outputs |= {f"d{name}": grad for name, grad in zip(request.grads, grads, strict=True)}
+            leaves = {f"d{name}": tensors[name] for name in request.grads}
+            with _sparing_parameters(out, leaves.values()) if self.in_users_process else contextlib.nullcontext():
+                view.sum().backward()  # type: ignore[no-untyped-call]
+            for name, leaf in leaves.items():
+                outputs[name] = leaf.new_zeros(leaf.shape) if leaf.grad is None else leaf.grad
         return outputs | {name: tensors[name] for name in request.written}
 
     def _tensor(self, argument: Argument, buffers: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -213,7 +226,7 @@ def _imported(target: str) -> Any:
     except (Exception, SystemExit) as error:
         lost = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
         advice = ". Run from the folder that holds it, or put that folder on PYTHONPATH." * lost
-        raise UsageError(f"cannot import {target}: {_one_line(error)}{advice}") from None
+        raise CannotImport(f"cannot import {target}: {one_line(error)}{advice}") from None
 
 
 def _usable_device(asked: str | None, declared: str | None, name: str, hint: str) -> torch.device:
@@ -229,14 +242,33 @@ def _usable_device(asked: str | None, declared: str | None, name: str, hint: str
     try:
         torch.empty(1, device=device)
     except Exception as error:
-        raise UsageError(f"torch cannot use device {device}: {_one_line(error)}") from None
+        raise UsageError(f"torch cannot use device {device}: {one_line(error)}") from None
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     return device
 
 
-def _one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+@contextlib.contextmanager
+def _sparing_parameters(out: torch.Tensor, inputs: Iterable[torch.Tensor]) -> Iterator[None]:
+    """backward() adds to the gradient of every leaf, and a module's parameters are the user's."""
+    ours = {id(tensor) for tensor in inputs}
+    nodes: list[Any] = [out.grad_fn]
+    seen = set(nodes)
+    saved = []
+    while nodes:
+        node = nodes.pop()
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and id(leaf) not in ours:
+            saved.append((leaf, leaf.grad))
+            leaf.grad = None
+        earlier = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= earlier
+        nodes += earlier
+    try:
+        yield
+    finally:
+        for leaf, grad in saved:
+            leaf.grad = grad
 
 
 def _negate(tensors: list[torch.Tensor]) -> None:

@@ -9,12 +9,13 @@ import io
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 from attncheck.harness.errors import UsageError
 
@@ -44,26 +45,51 @@ def main(control_descriptor: int) -> None:
         child = os.fork()
         if not child:
             control.close()
-            connection = Connection(descriptors[0])  # open until the exit, or the parent's kill would hide the status
-            try:
-                _serve(connection)
-            except EOFError:
-                pass
-            except BaseException:
-                traceback.print_exc()
-            os._exit(1)
+            _live(descriptors[0])
+        os.setpgid(child, child)  # so that whatever the backend starts ends with it
         os.close(descriptors[0])
-        control.send(f"{child}\n".encode())
-        control.send(f"{os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])}\n".encode())
+        with contextlib.suppress(OSError):  # the parent may be gone already
+            control.send(f"{child}\n".encode())
+        status = _outlast(child, control)
+        control.send(f"{status}\n".encode())
     os._exit(0)
+
+
+def _outlast(child: int, control: socket.socket) -> int:
+    """Waits for the child's end or the parent's, leaves nothing of the child running, and gives its status."""
+    signalled, on_signal = socket.socketpair()
+    with signalled, on_signal:
+        on_signal.setblocking(False)
+        signal.set_wakeup_fd(on_signal.fileno())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        ended, status = os.waitpid(child, os.WNOHANG)
+        # The parent sends nothing while a child lives, so all that `control` can bring is its end.
+        while not ended and control not in select.select([control, signalled], [], [])[0]:
+            signalled.recv(64)
+            ended, status = os.waitpid(child, os.WNOHANG)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(child, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(status) if ended else -signal.SIGKILL
+
+
+def _live(descriptor: int) -> NoReturn:
+    connection = Connection(descriptor)  # open until the exit, or the parent's kill would hide the status
+    try:
+        _serve(connection)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
 
 
 def _serve(connection: Connection) -> None:
     faulthandler.enable()
     executor = None
     while True:
-        method, arguments, patience = connection.recv()
-        signal.alarm(int(patience) + 10)  # so that a hung child does not outlive a parent that was killed
+        method, arguments = connection.recv()
         try:
             if method == "load":
                 executor = _load(*arguments)
@@ -71,7 +97,6 @@ def _serve(connection: Connection) -> None:
             reply = getattr(executor, method)(*arguments)
         except UsageError as error:
             reply = error
-        signal.alarm(0)
         send(connection, reply)
 
 

@@ -8,10 +8,6 @@ from attncheck.harness.case import Case
 Size = tuple[int, ...]
 
 
-def is_large(case: Case) -> bool:
-    return max(case.scores, case.elements) >= 2**15
-
-
 def _size(case: Case) -> Size:
     """Each factor that time may grow with, as a power of two."""
     factors = (case.batch * len(case.sequences or "1"), case.q_heads, case.q_len // 4, case.kv_len // 4)
@@ -30,12 +26,12 @@ def _path(case: Case) -> Hashable:
 class Pace:
     def __init__(self) -> None:
         self.fastest: dict[Hashable, dict[Size, float]] = {}
-        self.quickest = math.inf
+        self.quickest, self.slowest = math.inf, 0.0
 
     def record(self, case: Case, seconds: float) -> None:
         size, seen = _size(case), self.fastest.setdefault(_path(case), {})
         seen[size] = min(seconds, seen.get(size, math.inf))
-        self.quickest = min(seconds, self.quickest)
+        self.quickest, self.slowest = min(seconds, self.quickest), max(seconds, self.slowest)
 
     def _estimates(self, case: Case) -> Iterator[float]:
         """Each is an upper one for a call, if time grows at most in proportion to each factor."""
@@ -48,7 +44,13 @@ class Pace:
     def may_only_be_slow(self, case: Case) -> bool:
         """A large case, far past any that has finished, cannot be told from a hang: time may grow faster than size."""
         size, finished = _size(case), self.fastest.get(_path(case), {})
-        return is_large(case) and all(_growth(seen, size) > 16 for seen in finished)
+        is_large = max(case.scores, case.elements) >= 2**15
+        return is_large and all(_growth(seen, size) > 16 for seen in finished)
+
+    @property
+    def patience(self) -> float:
+        """Seconds that are ample for a call like those so far, compiling included."""
+        return 10 + 3 * self.slowest
 
     def estimate(self, case: Case) -> float:
         return min(self._estimates(case), default=0.0)

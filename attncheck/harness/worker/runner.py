@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,6 @@ from attncheck.harness.worker.forkserver import send
 
 LOAD_SECONDS = 600.0
 MOST_GROWTH = 300 * 2**20  # bytes
-KILLED = "was killed by SIGKILL"  # what a system that is out of memory does
 
 # Hands over the attncheck folder alone: its parent folder may hold another torch.
 BOOTSTRAP = """
@@ -54,6 +53,7 @@ class Runner:
 
         self.executor = Executor(target.function, target.name, device)
         self.users_random_state = torch.get_rng_state()
+        self.pid = os.getpid()
 
     def describe(self) -> Description:
         return self.executor.describe()
@@ -86,8 +86,9 @@ class Worker(Runner):
         self.target, self.device = target, device
         self.log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.control, theirs = socket.socketpair()
-        self.replies = self.control.makefile("rb")
+        self.replies = self.control.makefile("rb", buffering=0)
         self.connection: Connection | None = None
+        self.child = 0  # while there is none
         self.settled_bytes = 0
         package = Path(__file__).parents[2] / "__init__.py"
         command = [target.python or sys.executable, "-u", "-c", BOOTSTRAP, str(package), str(theirs.fileno())]
@@ -106,6 +107,7 @@ class Worker(Runner):
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
         finally:
             theirs.close()
+        self.pid = self.server.pid
 
     def describe(self) -> Description:
         self._connect()
@@ -142,8 +144,8 @@ class Worker(Runner):
                     self._end_child()
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.server.pid, signal.SIGKILL)
+        for group in (self.child, self.server.pid):
+            _kill(group)
         self.server.wait()
         for resource in (self.connection, self.replies, self.control, self.log):
             if resource:
@@ -172,25 +174,33 @@ class Worker(Runner):
         self.log.truncate(0)
         self.log.seek(0)
         try:
-            send(self.connection, (method, arguments, timeout))
-            if not self.connection.poll(timeout):
+            send(self.connection, (method, arguments))
+            # The server tells of a death too: a process that the backend forked may hold the connection open.
+            ready = wait([self.connection, self.control], timeout)
+            if not ready:
                 self._end_child()
                 raise _Died(Result("hang", f"did not return within {timeout:g} s"))
+            if self.connection not in ready:
+                raise EOFError
             reply = self.connection.recv()
         except (EOFError, OSError):
-            status = self._end_child()
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-            raise _Died(Result("crash", f"{how}. {self._last_words()}".strip(". "), where=how)) from None
+            raise _Died(self._crash(self._end_child())) from None
         if isinstance(reply, UsageError):
             raise reply
         return reply
 
+    def _crash(self, status: int) -> Result:
+        names = {-member.value: member.name for member in signal.Signals}
+        how = f"exited with {status}" if status >= 0 else f"was killed by {names.get(status, f'signal {-status}')}"
+        message = f"{how}. {self._last_words()}".strip(". ")
+        # SIGKILL is what a system that is out of memory sends.
+        return Result("crash", message, where=f"status {status}", lacked_memory=status == -signal.SIGKILL)
+
     def _end_child(self) -> int:
         assert self.connection
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.child, signal.SIGKILL)
+        _kill(self.child)
         self.connection.close()
-        self.connection = None
+        self.connection, self.child = None, 0
         return int(self.replies.readline() or -signal.SIGKILL)
 
     def _last_words(self) -> str:
@@ -198,6 +208,12 @@ class Worker(Runner):
         self.log.seek(0)
         text = self.log.read().decode(errors="replace").partition("Fatal Python error")[0]
         return text.strip().rpartition("\n")[2][:300]
+
+
+def _kill(group: int) -> None:
+    if group:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, signal.SIGKILL)
 
 
 def start(target: Target, device: str | None) -> Runner:
