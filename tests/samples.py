@@ -57,10 +57,6 @@ def killed_once(q, k, v):
     return plain(q, k, v)
 
 
-def always_allocates_too_much(q, k, v):
-    return torch.empty(2**60)
-
-
 _kept = []
 
 

@@ -1,4 +1,8 @@
-import importlib
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +62,33 @@ def test_the_kernel_that_was_asked_for_is_the_one_that_runs(backends, name, vari
     subject = backends(name)
     call = build(Case(q_len=4, kv_len=4, head_dim=8, variant=variant), subject.spec)
     assert kernel in subject.execute(call, trace=True).kernels
+
+
+@libraries
+def test_the_gate_finds_a_key_leaked_by_the_mask_builder_of_transformers(shell, tmp_path):
+    planted = tmp_path / "planted" / "transformers"
+    installed = Path(importlib.util.find_spec("transformers").origin).parent
+    shutil.copytree(installed, planted, copy_function=os.symlink, ignore=shutil.ignore_patterns("masking_utils.*"))
+    source = (installed / "masking_utils.py").read_text()
+    (planted / "masking_utils.py").write_text(
+        source.replace("return kv_idx <= q_idx\n", "return kv_idx <= q_idx + 1\n")
+    )
+    new = tmp_path / "python"
+    new.write_text(f'#!/bin/sh\nPYTHONPATH={planted.parent} exec "{sys.executable}" "$@"\n')
+    new.chmod(0o755)
+    sides = ("--old", sys.executable, "--new", new)
+    ran = shell("attncheck", "gate", "--backend", "transformers-eager", *sides, "--time", "3")
+    assert ran.returncode == 1 and "[FAIL] new fault" in ran.stdout, ran.stdout
+
+
+@libraries
+def test_a_release_of_transformers_that_the_adapter_does_not_fit_gives_no_verdict(shell, tmp_path):
+    earlier = Path(sys.prefix) / "transformers-4"  # tox installs it
+    old = tmp_path / "python"
+    old.write_text(f'#!/bin/sh\nPYTHONPATH={earlier} exec "{sys.executable}" "$@"\n')
+    old.chmod(0o755)
+    ran = shell("attncheck", "gate", "--backend", "transformers-sdpa", "--old", old, "--new", sys.executable)
+    assert ran.returncode == 4 and "--old: " in ran.stdout and "transformers 4.57.6" in ran.stdout, ran.stdout
 
 
 @pytest.mark.parametrize("name", adapters.BUILT_IN)

@@ -90,6 +90,12 @@ def test_nan_in_unused_slots_has_no_effect(length, right):
     assert got.item() == pytest.approx(right)
 
 
+@pytest.mark.parametrize("entry", SHIPPED, ids=lambda entry: entry.id)
+def test_a_shipped_entry_pins_its_fault_down(entry):
+    assert entry.when
+    assert entry.message or entry.property == "reference"
+
+
 @pytest.mark.parametrize("entry", [entry for entry in SHIPPED if entry.witness], ids=lambda entry: entry.id)
 def test_an_independent_kernel_passes_the_witness(backends, entry):
     case = entry.witness.edit(variant=None, dtype=entry.witness.dtype.replace("64", "32"), bias_float32=False)

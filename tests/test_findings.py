@@ -16,7 +16,6 @@ from attncheck import UsageError, engine
 from attncheck.harness.faults.recording import load
 from attncheck.harness.settings import Settings
 from attncheck.properties import PROPERTIES
-from attncheck.reports.folder import write_report
 from attncheck.writeup import write_up
 from harnessing import faults_in
 
@@ -29,7 +28,7 @@ def written(backends, tmp_path):
         subject, settings = backends(backend), Settings(report=tmp_path / "report")
         (fault,) = faults_in(subject, 4000, stop_at_first=True)
         finding = write_up(fault, subject, PROPERTIES, settings)
-        write_report(engine.blank_report(settings).model_copy(update={"findings": [finding]}), settings.report)
+        engine.journal_for(settings).finish(engine.blank_report(settings).model_copy(update={"findings": [finding]}))
         return finding, settings.report / "findings" / finding.id
 
     return write

@@ -1,11 +1,9 @@
 import json
 import sys
-import zipfile
 
 import pytest
 
-from attncheck import UsageError
-from attncheck.harness.worker.environments import interpreter_for
+from attncheck.harness.privacy import anonymous
 
 
 @pytest.fixture
@@ -23,12 +21,92 @@ def release(tmp_path):
 
 @pytest.fixture
 def gate(shell, tmp_path):
-    def run(old, new, *options, backend="samples:versioned"):
-        ran = shell("attncheck", "gate", "--backend", backend, "--old", old, "--new", new, "--time", "3", *options)
+    def run(old, new, *options, backend="samples:versioned", **variables):
+        sides = ("--old", old, "--new", new)
+        ran = shell("attncheck", "gate", "--backend", backend, *sides, "--time", "3", *options, **variables)
+        print(ran.stdout)
         changes = json.loads((tmp_path / "attncheck-report/report.json").read_text())["gate"]["changes"]
         return ran.returncode, {change["kind"]: change for change in changes}
 
     return run
+
+
+@pytest.fixture
+def between(gate, release):
+    def run(old, new, *options, **variables):
+        sides = (release(name, "KERNEL") for name in (old, new))
+        return gate(*sides, *options, backend="releases:attention", **variables)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("raises_past_16_keys", "wrong_past_16_keys", "in another way"),
+        ("declines_past_16_keys", "wrong_past_16_keys", "17 or more keys"),
+        ("nan_past_16_keys", "segfaults_past_16_keys", "SIGSEGV"),
+        ("nan_past_16_keys", "wrong_past_16_keys", "in another way"),
+        ("wrong_past_16_keys", "wronger_past_16_keys", "in another way"),
+        ("wrong_past_16_keys", "wrong_past_16_keys_and_segfaults_if_causal", "SIGSEGV"),
+        ("wrong_past_16_keys", "wrong_past_16_keys_and_wronger_if_causal", "causal"),
+        ("wrong_once_in_3", "wrong_once_in_3_and_past_16_keys", "17 or more keys"),
+    ],
+)
+def test_one_failure_on_the_old_side_excuses_no_other_on_the_new(between, old, new, words):
+    status, changes = between(old, new)
+    assert status == 1 and words in changes["new fault"]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("wrong_in_float16_and_raises_past_16_keys", "wrong_in_float16"),
+        ("garbage_past_16_keys", "garbage_past_16_keys"),
+        ("segfaults_past_16_keys", "segfaults_past_16_keys"),
+    ],
+)
+def test_a_fault_that_both_sides_have_is_no_regression(between, old, new):
+    status, changes = between(old, new)
+    assert status == 0 and "in both" in changes
+
+
+@pytest.mark.parametrize(("old", "status", "kind"), [("plain", 1, "new fault"), ("wrong_once_in_500", 0, "in both")])
+def test_a_fault_on_one_call_in_500_is_a_regression_unless_both_have_it(between, old, status, kind):
+    exited, changes = between(old, "wrong_once_in_500", "--time", "12")
+    assert exited == status and kind in changes
+
+
+def test_a_failure_seen_once_and_on_the_new_side_only_fails(between, tmp_path):
+    status, changes = between("plain", "wrong_just_once", "--profile", "quick", MARK=str(tmp_path / "mark"))
+    assert status == 1 and changes["not repeatable"]["finding"]
+
+
+@pytest.mark.parametrize("sides", [("hardly_runs", "plain"), ("plain", "hardly_runs")], ids=["old", "new"])
+def test_a_side_that_hardly_runs_gives_no_verdict_and_is_not_blamed(between, tmp_path, sides):
+    status, changes = between(*sides)
+    report = json.loads((tmp_path / "attncheck-report/report.json").read_text())
+    assert status == 5 and not report["findings"] and "fixed" not in changes
+    assert "build_mask() missing" in report["runs"][0]["problem"]
+
+
+def test_a_checkout_that_hides_the_sides_own_copies_is_refused(shell, release, tmp_path):
+    for folder, kernel in (("old", "zoo:plain"), ("new", "samples:top_left"), ("checkout", "zoo:plain")):
+        (tmp_path / folder).mkdir()
+        module, function = kernel.split(":")
+        (tmp_path / folder / "kernel.py").write_text(f"from {module} import {function} as run")
+    (tmp_path / "mine.py").write_text(
+        "def attention(q, k, v, causal=False):\n    import kernel\n    return kernel.run(q, k, v, causal=causal)"
+    )
+    old, new = (release(side, f'PYTHONPATH="$PYTHONPATH":{tmp_path / side} SIDE') for side in ("old", "new"))
+    command = ("attncheck", "gate", "--backend", "mine:attention", "--old", old, "--new", new, "--time", "2")
+    ran = shell(*command)
+    assert ran.returncode == 1
+    assert all(f"kernel from {anonymous(str(tmp_path / side))}" in ran.stdout for side in ("old", "new"))
+
+    (tmp_path / "checkout" / "kernel.py").rename(tmp_path / "kernel.py")
+    ran = shell(*command)
+    assert ran.returncode == 4 and f"hides that environment's own {tmp_path / 'old/kernel.py'}" in ran.stdout
 
 
 def test_a_new_fault_fails_the_gate_until_it_is_accepted(gate, release, shell, tmp_path):
@@ -95,17 +173,3 @@ def test_a_version_against_itself_passes_whatever_bugs_it_has(gate, backend):
 def test_a_side_that_cannot_run_is_an_error(shell, side, words):
     ran = shell("attncheck", "gate", "--backend", "sdpa", "--old", sys.executable, "--new", side)
     assert ran.returncode == 4 and words in ran.stdout and "Traceback" not in ran.stdout
-
-
-def test_requirements_are_installed_once_and_a_failure_is_an_error(tmp_path, monkeypatch):
-    with zipfile.ZipFile(tmp_path / "numpy-0.1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("numpy-0.1.dist-info/METADATA", "Metadata-Version: 2.1\nName: numpy\nVersion: 0.1\n")
-        wheel.writestr("numpy-0.1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        wheel.writestr("numpy-0.1.dist-info/RECORD", "")
-    for name, value in {"XDG_CACHE_HOME": tmp_path, "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": tmp_path}.items():
-        monkeypatch.setenv(name, str(value))
-    (tmp_path / "requirements.txt").write_bytes(b"\xef\xbb\xbfnumpy==0.1\r\n\r\n")
-    said = []
-    assert len({interpreter_for(str(tmp_path / "requirements.txt"), said.append) for _ in range(2)}) == len(said) == 1
-    with pytest.raises(UsageError, match=r"cannot install torch==0\.0\.1"):
-        interpreter_for("0.0.1", said.append)

@@ -64,6 +64,11 @@ def test_an_entry_applies_to_its_backends_and_versions_only(backends, entries):
     assert not entries(ENTRY.replace(">=2.3", "<2.3"))[0].applies("mine", description)
 
 
+def test_a_users_entry_for_one_property_still_needs_no_condition(entries):
+    (entry,) = entries(ENTRY.replace("when = { softcap = true }", 'when = {}\nproperty = "nan_propagates"'))
+    assert entry.when == {}
+
+
 def test_a_ledger_as_windows_saves_it_reads_the_same(entries):
     assert entries("\ufeff" + ENTRY.replace("\n", "\r\n\r\n").replace("summary", "Summary")) == entries()
 

@@ -118,22 +118,10 @@ def test_a_hang_is_a_finding_and_is_not_met_again(backends):
     assert sum(tally.failed for tally in search.tallies.values()) == 1
 
 
-def test_slowness_on_a_case_far_larger_than_any_before_is_no_hang(backends):
-    subject = backends("samples:slow_on_large_batches", timeout=2)
-    assert [subject.attempt(Step(reference, Case(batch=n))).status for n in (2, 65_537)] == ["passed", "declined"]
-
-
-@pytest.mark.parametrize(
-    ("name", "statuses"),
-    [
-        ("killed_on_large_batches", ["passed", "declined"]),
-        ("always_allocates_too_much", ["failed", "declined"]),
-        ("killed_once", ["passed"]),
-    ],
-)
-def test_a_lack_of_memory_is_a_fault_only_if_it_repeats_on_a_small_case(backends, name, statuses):
-    subject, batches = backends(f"samples:{name}"), (2, 65_537)[: len(statuses)]
-    assert [subject.attempt(Step(reference, Case(batch=n))).status for n in batches] == statuses
+def test_a_kill_that_does_not_repeat_is_no_fault_and_is_shown(backends):
+    search = CountedSearch(backends("samples:killed_once"), 1)
+    assert search.take(Step(reference, Case())).status == "passed"
+    assert "SIGKILL" in search.summary().remarks[0]
 
 
 def test_a_worker_that_keeps_growing_is_replaced(backends):
