@@ -21,9 +21,11 @@ from attncheck.harness.settings import Settings
 from attncheck.properties import PROPERTIES
 from harnessing import Backends, first_failure
 from peers import RECIPES
+from zoo.serving_kernel import ServingKernel
 
 SECONDS = Settings().search_seconds
-SERVING = {"serving", *(name for name, fault in zoo.FAULTS.items() if fault.serving)}
+SERVING = {name for name, kernel in zoo.CORRECT.items() if isinstance(kernel, ServingKernel)}
+SERVING |= {name for name, fault in zoo.FAULTS.items() if fault.serving}
 MARKS = (0.2, 0.5, 1, 2, 5, 10, 20)
 
 

@@ -29,6 +29,15 @@ def is_nan(results: Results, name: str) -> Any:
     return (results[-1][name] != results[-1][name]) * 1.0
 
 
+def is_zero_row(results: Results, name: str) -> Any:
+    return (results[-1][name] == 0).all(-1, keepdims=True) * 1.0
+
+
+def is_nan_or_in_zero_row(results: Results, name: str) -> Any:
+    got = results[-1][name]
+    return ((got != got) | (got == 0).all(-1, keepdims=True)) * 1.0
+
+
 def kept_weights(results: Results, name: str, if_kept: Any) -> Any:
     return results[-1][name] + (results[-1][name] == 0) * if_kept
 
@@ -76,6 +85,8 @@ MEASURES: dict[str, Callable[..., Any]] = {
         last_minus_both_before,
         distance,
         is_nan,
+        is_zero_row,
+        is_nan_or_in_zero_row,
         kept_weights,
         dropped_share,
         same_fate_share,
@@ -83,3 +94,5 @@ MEASURES: dict[str, Callable[..., Any]] = {
         dscores_against_forward_mask,
     )
 }
+# These read only what became of a NaN, so their claims hold under any declared arithmetic.
+NAN_MEASURES = {function.__name__ for function in (is_nan, is_zero_row, is_nan_or_in_zero_row)}

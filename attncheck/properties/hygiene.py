@@ -71,10 +71,9 @@ def outside_memory(t: Trial) -> None:
     t.run()
 
 
-@invariant(without=[*PACKED_OR_CACHED, "grads", "return_lse", "offset"], when=lambda c: c.scale != 0)
-def nan_propagates(t: Trial) -> None:
-    """NaN in a query, or in a visible key or value, makes the outputs that depend on it NaN."""
-    expected, name = t.expected(), "qkv"[t.case.seed % 3]
+def run_with_nan(t: Trial, name: str) -> tuple[int, int, int]:
+    """Puts NaN in column 0 of one visible row of q, k or v, and returns a row of the output that depends on it."""
+    expected = t.expected()
     if t.call.rows is not None or t.call.tensors[name].layout in ALIASED or not expected.problem.visible.any():
         t.skip("the case has no visible element of its own to spoil")
     candidates = np.argwhere(expected.problem.visible)
@@ -84,6 +83,16 @@ def nan_propagates(t: Trial) -> None:
     if name == "v" and expected.weights[b, h, i, j] < 2**-10:
         t.skip("a weight this small may be skipped")
     t.run(t.call.changed(**{name: spoilt}), judge=False)
-    allowed = np.full(expected.ranges["out"].value.shape, np.inf)
+    return b, h, i
+
+
+@invariant(without=[*PACKED_OR_CACHED, "grads", "return_lse", "offset"], when=lambda c: c.scale != 0)
+def nan_propagates(t: Trial) -> None:
+    """NaN in a visible value reaches the output. NaN in a query or a visible key makes its row NaN, or all 0."""
+    name = "qkv"[t.case.seed % 3]
+    b, h, i = run_with_nan(t, name)
+    allowed = np.full(t.results[-1]["out"].shape, np.inf)
     allowed[b, h, i, 0] = 0
-    t.claim(f"NaN in a visible element of {name} is swallowed", 1.0, allowed, measure="is_nan")
+    # Many libraries take a row of NaN scores for a fully masked one. The note `nan_scores` records that.
+    measure = "is_nan" if name == "v" else "is_nan_or_in_zero_row"
+    t.claim(f"NaN in a visible element of {name} is swallowed", 1.0, allowed, measure=measure)

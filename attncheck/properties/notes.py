@@ -8,6 +8,7 @@ from attncheck.harness.evidence import Declined, Failed
 from attncheck.harness.generation.build import build
 from attncheck.harness.generation.values import one_hot
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
+from attncheck.properties.hygiene import run_with_nan
 
 IN_EVERY_CASE = ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "dtype", "variant", "seed")
 HIDING_KEYS = ["mask", "key_mask", "kv_lens"]
@@ -74,6 +75,20 @@ def masked_nan(t: Trial) -> None:
         t.skip("the case hides no key from every query")
     t.run(t.call.changed(**{x: np.where(seen[..., None], t.call[x], np.nan) for x in "kv"}), judge=False)
     t.claim("NaN in a hidden key or value reaches the output", 0.0, 1e6)
+
+
+@invariant(
+    without=_all_but(*HIDING_KEYS, "causal", "window", "v_dim"),
+    when=lambda c: c.scores < 4096,
+    note=True,
+    weight=RARELY,
+)
+def nan_scores(t: Trial) -> None:
+    """NaN in a query or a visible key does not give a row of 0, as if the row were fully masked."""
+    row = run_with_nan(t, "qk"[t.case.seed % 2])
+    allowed = np.full((*t.call["q"].shape[:3], 1), np.inf)
+    allowed[row] = 0
+    t.claim("a row of NaN scores gives 0", 0.0, allowed, measure="is_zero_row")
 
 
 @invariant(

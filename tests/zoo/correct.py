@@ -6,9 +6,9 @@ from math import e, inf, log, log2
 import torch
 from torch.nn.functional import pad
 
-from .kernel import Kernel, normalise, row_max, zero_if_empty
+from .kernel import Call, Kernel, normalise, row_max, zero_if_empty
 from .serving_kernel import ServingKernel
-from .tensors import rounded, with_gradient_of
+from .tensors import on_gradient, rounded, with_gradient_of
 
 LOG2_E = log2(e)
 
@@ -121,9 +121,9 @@ class SplitKV(Fused):
 
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, forward, c, s, keep, v):
+    def forward(ctx, forward, c, ds_dtype, s, keep, v):
         out, lse = forward(c, s, keep, v)
-        ctx.dtype = c.dtype
+        ctx.dtype, ctx.ds_dtype = c.dtype, ds_dtype
         ctx.save_for_backward(s, keep, v, rounded(out, c.dtype), lse)
         ctx.mark_non_differentiable(lse)
         return out, lse
@@ -133,14 +133,51 @@ class _Recompute(torch.autograd.Function):
         s, keep, v, out, lse = ctx.saved_tensors
         p = (s - zero_if_empty(lse)).exp()
         d_s = p * ((d_out @ v.mT) * keep - (d_out * out).sum(-1, keepdim=True))
-        return None, None, rounded(d_s, ctx.dtype), None, rounded(p * keep, ctx.dtype).mT @ d_out
+        return None, None, None, rounded(d_s, ctx.ds_dtype), None, rounded(p * keep, ctx.dtype).mT @ d_out
 
 
 class FlashBackward(OnlineSoftmax):
     """Recomputes P from the LSE, uses the rounded output, and rounds P and dS before their matmuls."""
 
+    def ds_dtype(self, c):
+        return c.dtype
+
     def fused(self, c, s, keep, v):
-        return _Recompute.apply(super().fused, c, s, keep, v)
+        return _Recompute.apply(super().fused, c, self.ds_dtype(c), s, keep, v)
+
+
+class CapAppliedLast(FlashBackward):
+    """As FlashAttention 2 with a soft cap: backward rounds dS * slope * scale / cap, then multiplies by the cap."""
+
+    def ds_dtype(self, c):
+        return c.dtype if c.softcap is None else self.precision
+
+    def logits(self, c, q, k):
+        products = q @ k.mT
+        if c.softcap is not None:
+            products = on_gradient(products, lambda grad: rounded(grad / c.softcap, c.dtype) * c.softcap)
+        return products * self.scale(c)
+
+
+class _ScaledWeights(OnlineSoftmax):
+    def __init__(self, v_scale, dtype):
+        self.v_scale, self.dtype = v_scale, dtype
+
+    def accumulate(self, c, out, weights, v):
+        return out + rounded(weights * self.v_scale[self.kv_head(c), None, None], self.dtype) @ v
+
+
+class VScaleInWeights(ServingKernel):
+    """As vLLM's Triton kernel: V stays as stored, and `v_scale` goes into the weights before they are rounded."""
+
+    def values(self, c, b, slots):
+        return self.read(c, c.v, None, b, slots)
+
+    def attend(self, c, q, k, v):
+        if c.v_scale is None:
+            return super().attend(c, q, k, v)
+        dense = _ScaledWeights(c.v_scale, c.q.dtype)
+        return dense.run(Call(q, k, v, causal=c.causal, scale=c.scale, window=c.window))
 
 
 def flush_to_zero(x):
@@ -210,5 +247,7 @@ CORRECT: dict[str, Callable] = {
     "flash_backward": FlashBackward(),
     "caches_keys": CachesKeys(),
     "simulated_gpu": SimulatedGPU(),
+    "cap_applied_last": CapAppliedLast(),
+    "v_scale_in_weights": VScaleInWeights(),
 }
 QUANTISED: dict[str, Callable] = {f.__name__: f for f in (int8_inside, int8_inside_causal_ignored)}

@@ -21,7 +21,7 @@ from attncheck.harness.errors import UsageError
 from attncheck.harness.evidence import Claim, Declined
 from attncheck.harness.files import read_document, validated
 from attncheck.harness.findings import CheckedCase, Finding, Record, Report
-from attncheck.harness.measures import MEASURES
+from attncheck.harness.measures import MEASURES, NAN_MEASURES
 from attncheck.harness.oracle.expected import expect
 from attncheck.harness.trial import Property, Trial
 
@@ -77,7 +77,7 @@ def basis_of(claim: Claim | None, call: Call, spec: Spec) -> str:
     if claim is None or not claim.says:
         return ""
     names = ["causal"] * any(name in call for name in ("causal", "window", "alibi_slopes"))
-    names += ["float32_scores", "tf32", "half_merges", "approximate"] * (claim.measure != "is_nan")
+    names += ["float32_scores", "tf32", "half_merges", "approximate"] * (claim.measure not in NAN_MEASURES)
     return " ".join(f"{name}={getattr(spec, name)}" for name in names)
 
 

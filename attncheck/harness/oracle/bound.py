@@ -67,6 +67,10 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     size = xp.minimum(value_size + moved_size, xp.maximum(abs(high), abs(low)))
     seen = xp.asarray(p.visible, dtype=p.v.dtype) @ (v_size + (v_size > 0))
     out_error = shift + relative * size + a.eta * (seen + 2 * (seen > 0))
+    if p.v_scale is not None:
+        # A kernel may round weight * v_scale, so that a weight underflows at eta / v_scale. One eta is counted above.
+        extra_underflow = a.eta * (1 / p.v_scale - 1).clip(0, None)
+        out_error += xp.minimum(f.weights + w, extra_underflow) @ v_size
 
     lse_error = xp.maximum(mean_delta, xp.log1p(w_total)) + 3 * a.u + (8 + 2 * n + 4 * abs(f.lse)) * a.e
     # Where a weight was cut off as unknown, only the largest score error still bounds the LSE.
@@ -140,6 +144,9 @@ def backward_bound(
     scale = abs(p.scale)
     product_error = product_error * scale + a.eta * (product_error > 0)
     product_size = dscore_size * scale
+    if p.softcap and p.softcap > 1:
+        # A kernel may round this over the cap, so that it underflows at eta * cap. One eta is counted above.
+        product_error += product_size.clip(None, a.eta * (p.softcap - 1))
     q_size, k_size = p.q_size + a.eta / (scale or 1.0), p.k_size + a.eta / (scale or 1.0)
     return {
         "dq": summed(product_error, product_size, k_size, n, 4),

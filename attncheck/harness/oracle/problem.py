@@ -28,6 +28,7 @@ class Problem:
     sinks: Array | None = None
     dout: Array = None
     input_roundings: int = 0  # of q and k together, before the scores: rotary and dequantising
+    v_scale: Array | None = None  # of a quantised cache, for each query head; `v` has it multiplied in
 
 
 def unfold(call: Call, spec: Spec) -> Problem:
@@ -37,9 +38,11 @@ def unfold(call: Call, spec: Spec) -> Problem:
     if "rotary_cos" in call:
         q, q_size = rotated(q, call)
     k, v, k_size = (_gathered(stored, call) for stored in cache_after(call).values())
+    v_scale = None
     if "k_scale" in call:
         k_scale, v_scale = (call[name][:, None, None] for name in ("k_scale", "v_scale"))
         k, k_size, v = k * k_scale, k_size * k_scale, v * v_scale
+        v_scale = v_scale.astype(np.float64).repeat(q.shape[1] // len(v_scale), 0)
 
     where = locate(call, spec, rows, k.shape[2])
     if "kv_lens" in call:  # unused slots may hold NaN
@@ -80,6 +83,7 @@ def unfold(call: Call, spec: Spec) -> Problem:
         sinks=call["sinks"].astype(np.float64)[:, None, None] if "sinks" in call else None,
         dout=judged(call["dout"]).astype(np.float64) if "dout" in call else None,
         input_roundings=4 * ("rotary_cos" in call) + 2 * ("k_scale" in call),
+        v_scale=v_scale,
     )
 
 

@@ -79,10 +79,24 @@ class bfloat16_values_pass_through_float16(Kernel):
         return with_gradient_of(v.half().float(), v) if c.dtype == torch.bfloat16 else v
 
 
-@fault(needs=("logits",))
-class nan_scores_give_zero(Kernel):
+@fault()
+class nan_key_skipped(Kernel):
+    """A comparison with NaN is false, so the key is taken for a hidden one."""
+
     def softmax(self, c, s):
-        return super().softmax(c, s.masked_fill(row_max(s).isnan(), -inf))
+        return super().softmax(c, torch.where(s > -inf, s, -inf))
+
+
+@fault()
+class nan_in_q_zeroed(Kernel):
+    def queries(self, c):
+        return super().queries(c).nan_to_num()
+
+
+@fault()
+class nan_in_v_zeroed(Kernel):
+    def values(self, c):
+        return super().values(c).nan_to_num()
 
 
 @fault()
