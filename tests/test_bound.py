@@ -54,10 +54,12 @@ def test_a_v_scale_of_1_or_more_widens_nothing():
 
 
 def gradient_bounds(problem, softcap):
-    """The forward pass keeps the problem's own cap, so `softcap` changes only the terms of backward."""
+    """With exact scores and the problem's own forward pass, `softcap` changes only the term under test."""
     f = forward(problem)
     fb, b = forward_bound(problem, f, FLOAT16), backward(problem, f)
-    return backward_bound(replace(problem, softcap=softcap), f, fb, b, FLOAT16, CAPPED.group)
+    return backward_bound(
+        replace(problem, softcap=softcap), f, fb._replace(score=0 * fb.score), b, FLOAT16, CAPPED.group
+    )
 
 
 def test_a_soft_cap_widens_dq_by_no_more_than_one_underflow_times_the_cap_for_each_key():

@@ -10,9 +10,11 @@ from attncheck.properties import PROPERTIES
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def test_every_property_is_listed_with_its_own_reason():
-    rows = re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (DOCS / "properties.md").read_text())
-    assert {(each.name, each.reason) for each in PROPERTIES} <= set(rows)
+def test_every_property_is_listed_with_its_own_reason_and_under_what_it_adds():
+    sections = dict(re.findall(r"(?ms)^## (.*?)$(.*?)(?=^## )", (DOCS / "properties.md").read_text()))
+    for each in PROPERTIES[1:]:
+        adds = "Those that only choose cases" if each.only_chooses_cases else "Those that add calls or claims"
+        assert f"| `{each.name}` | {each.why_it_holds} |" in sections["Notes" if each.note else adds]
 
 
 @pytest.mark.parametrize(("page", "names"), [("properties.md", PLAIN), ("own-backend.md", (*DECLARATIONS, *KEYWORDS))])

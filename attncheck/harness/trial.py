@@ -44,11 +44,14 @@ class Property:
         return self.alias or self.check.__name__
 
     @property
+    def why_it_holds(self) -> str:
+        return " ".join((inspect.getdoc(self.check) or "").split())
+
+    @property
     def reason(self) -> str:
-        reason = " ".join((inspect.getdoc(self.check) or "").split())
         if self.only_chooses_cases:
-            return f"{reason} It adds nothing to the reference but its choice of cases."
-        return reason
+            return f"{self.why_it_holds} It adds nothing to the reference but its choice of cases."
+        return self.why_it_holds
 
     def renamed(self, name: str) -> Property:
         return replace(self, alias=name)

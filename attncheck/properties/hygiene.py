@@ -9,13 +9,13 @@ from attncheck.harness.generation.limits import fit
 from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
 
 
-@invariant(owns=("mutated",), weight=0.2)
+@invariant(owns=("mutated",), weight=0.2, only_chooses_cases=True)
 def inputs_unchanged(t: Trial) -> None:
     """A call writes to no input, and to no memory beside one."""
     t.run()
 
 
-@invariant(owns=("form",), weight=0.2)
+@invariant(owns=("form",), weight=0.2, only_chooses_cases=True)
 def output_form(t: Trial) -> None:
     """The output has the contract's shape, q's dtype and q's device."""
     t.run()
@@ -58,14 +58,23 @@ def no_stale_options(t: Trial) -> None:
 
 
 @invariant(
-    any_of=LAYOUT_FIELDS[:3], when=lambda c: c.q_layout != "guarded", supported=lambda s: not s.contiguous, weight=3
+    any_of=LAYOUT_FIELDS[:3],
+    when=lambda c: c.q_layout != "guarded",
+    supported=lambda s: not s.contiguous,
+    weight=3,
+    only_chooses_cases=True,
 )
 def strides(t: Trial) -> None:
     """Strides say where the values lie and nothing else."""
     t.run()
 
 
-@invariant(fixes=dict.fromkeys(LAYOUT_FIELDS[:3], "guarded"), supported=lambda s: "guarded" in s.layouts, weight=2)
+@invariant(
+    fixes=dict.fromkeys(LAYOUT_FIELDS[:3], "guarded"),
+    supported=lambda s: "guarded" in s.layouts,
+    weight=2,
+    only_chooses_cases=True,
+)
 def outside_memory(t: Trial) -> None:
     """The memory round q, k and v holds NaN, which shows in the output even if it is read with weight 0."""
     t.run()

@@ -51,7 +51,7 @@ def hidden_key_isolation(t: Trial) -> None:
     t.run(_with_loud_keys(t, hidden[..., None]))
 
 
-@invariant(uses=["mask"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"])
+@invariant(uses=["mask"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"], only_chooses_cases=True)
 def mask_polarity(t: Trial) -> None:
     """With equal scores the weights are the mask itself, normalised: True attends and False does not."""
     t.run()
@@ -62,6 +62,7 @@ def mask_polarity(t: Trial) -> None:
     fixes={"values": "one_hot"},
     when=lambda c: c.q_len != c.kv_len or c.kv_lens or c.sequences,
     supported=lambda s: not s.equal_lengths or "kv_lens" in s.keywords,
+    only_chooses_cases=True,
 )
 def causal_alignment(t: Trial) -> None:
     """When lengths differ, the last query sits on the last key (or the first on the first, if declared)."""
@@ -73,6 +74,7 @@ def causal_alignment(t: Trial) -> None:
     fixes={"empty_rows": True},
     supported=lambda s: s.empty_rows == "zero" and (not s.equal_lengths or set(HIDING[:4]) & s.keywords),
     weight=2,
+    only_chooses_cases=True,
 )
 def fully_masked_rows(t: Trial) -> None:
     """A row with no visible key is a sum of nothing: output 0, and an LSE of -inf."""
@@ -81,7 +83,7 @@ def fully_masked_rows(t: Trial) -> None:
         t.skip("the case has no fully masked row")
 
 
-@invariant(uses=["window"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"])
+@invariant(uses=["window"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"], only_chooses_cases=True)
 def window_edges(t: Trial) -> None:
     """The key on each edge of the window has its full weight, and the next one has none."""
     t.run()

@@ -9,7 +9,7 @@ from attncheck.properties.symmetry import taken
 CACHE_FEATURES = ["page_size", "cache_rows", "kv_starts", "append", "storage"]
 
 
-@invariant(uses=["sequences"], weight=3)
+@invariant(uses=["sequences"], weight=3, only_chooses_cases=True)
 def packed_sequences(t: Trial) -> None:
     """Each sequence of a packed batch attends to itself alone, forward and backward."""
     t.run()
@@ -26,19 +26,19 @@ def packed_equals_alone(t: Trial) -> None:
         t.run(taken(t.call, queries=queries, keys=keys).changed(cu_seqlens=None, cu_seqlens_k=None))
 
 
-@invariant(any_of=CACHE_FEATURES, weight=4)
+@invariant(any_of=CACHE_FEATURES, weight=4, only_chooses_cases=True)
 def kv_cache(t: Trial) -> None:
     """However keys are stored, the output is attention over the used slots, and the others are never read."""
     t.run()
 
 
-@invariant(uses=["append"], weight=1.5)
+@invariant(uses=["append"], weight=1.5, only_chooses_cases=True)
 def cache_append(t: Trial) -> None:
     """An append writes the new tokens to their slots, and changes no other bit of the cache."""
     t.run()
 
 
-@invariant(uses=["rotary"])
+@invariant(uses=["rotary"], only_chooses_cases=True)
 def rotary(t: Trial) -> None:
     """New queries and keys are rotated by the angle of the slot that they go to."""
     t.run()

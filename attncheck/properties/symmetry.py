@@ -33,7 +33,7 @@ def taken(call: Call, **indices: Array) -> Call:
     return call.changed(**arrays)
 
 
-@invariant(uses=["group"], fixes={"values": "index"}, when=lambda c: c.kv_heads > 1)
+@invariant(uses=["group"], fixes={"values": "index"}, when=lambda c: c.kv_heads > 1, only_chooses_cases=True)
 def gqa_mapping(t: Trial) -> None:
     """Each KV head holds other values, so the output shows which one a query head read: h // group."""
     t.run()
@@ -75,7 +75,7 @@ def bias_shift(t: Trial) -> None:
     t.run(build(t.case.edit(bias="shifted"), t.spec))
 
 
-@invariant(uses=["return_lse"], weight=2)
+@invariant(uses=["return_lse"], weight=2, only_chooses_cases=True)
 def lse(t: Trial) -> None:
     """The LSE moves by no more than the largest error in a score."""
     t.run()

@@ -10,13 +10,13 @@ from attncheck.harness.trial import PACKED_OR_CACHED, Trial, invariant
 FORWARD = ("grads", "return_lse")
 
 
-@invariant(fixes={"values": "ones"}, without=["sinks"], weight=2)
+@invariant(fixes={"values": "ones"}, without=["sinks"], weight=2, only_chooses_cases=True)
 def row_sums(t: Trial) -> None:
     """Weights sum to 1 however the scores were rounded, so a constant V comes back at any logits."""
     t.run()
 
 
-@invariant(fixes={"values": "one_hot"}, weight=5)
+@invariant(fixes={"values": "one_hot"}, weight=5, only_chooses_cases=True)
 def weights(t: Trial) -> None:
     """A one-hot V reads single weights out, with no sum for an error to hide in."""
     t.run()
