@@ -98,7 +98,7 @@ class FaultChanges:
             for fault in triage.faults:
                 if self._is_the_adapters(fault, self.new):
                     continue
-                answer = self._old_answer(fault, undecided=triage is comparison.shared)
+                fault, answer = self._least_shared_route(fault, undecided=triage is comparison.shared)
                 if answer is not Answer.PASSES and comparison.hardly_runs(self.old):
                     continue
                 if answer is Answer.FAILS_ALIKE:
@@ -124,6 +124,14 @@ class FaultChanges:
         """Where nearly every call raises, the adapter does not fit that version. That is no bug of the library's."""
         return fault.failure.symptom == "error" and self.comparison.hardly_runs(side)
 
+    def _least_shared_route(self, fault: Fault, undecided: bool) -> tuple[Fault, Answer]:
+        """The old side has a fault only if it has it by every route."""
+        for route in fault.by_route(self.new.spec):
+            answer = self._old_answer(route, undecided)
+            if answer is not Answer.FAILS_ALIKE:
+                return route, answer
+        return fault, Answer.FAILS_ALIKE
+
     def _old_answer(self, fault: Fault, undecided: bool) -> Answer:
         if not fault.known.confirmed and fault.known.step in self.comparison.failed_alike:
             return Answer.FAILS_ALIKE
@@ -148,6 +156,8 @@ class FaultChanges:
         summary = finding.diagnosis
         if answer is Answer.FAILS_OTHERWISE:
             summary += " The old side fails there too, but in another way."
+        if answer is Answer.FAILS_MORE_RARELY:
+            summary += " The old side fails there too, but far more rarely."
         if elsewhere:
             summary += " Your model was not seen to meet it."
         yield Change(

@@ -13,6 +13,7 @@ from attncheck.harness.oracle.problem import unfold
 from attncheck.harness.oracle.reference import backward, forward
 from attncheck.harness.subject import Step
 from attncheck.harness.trial import reference
+from attncheck.properties.masking import hidden_key_isolation
 
 # The search found both. They fail, at 1.4 and 4.2 times the bound, if their term is taken out.
 CAPPED = Case(
@@ -32,6 +33,12 @@ def test_an_underflow_that_is_scaled_up_afterwards_is_within_the_bound(backends,
     assert outcome.status == "passed", outcome.reason
     # A case far inside the bound would not show that the term is needed, or that it is narrow.
     assert outcome.trial.peak > 0.25
+
+
+def test_a_weight_that_a_vector_exp_flushes_just_above_the_smallest_normal_is_within_the_bound(backends):
+    sizes = {"q_heads": 4, "kv_heads": 4, "q_len": 64, "kv_len": 64, "head_dim": 3, "seed": 35515}
+    case = Case(mask="pinholes", logits="sharp", values="index", **sizes)
+    assert backends("sdpa").attempt(Step(hidden_key_isolation, case)).status == "passed"
 
 
 def output_bound(problem):

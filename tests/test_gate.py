@@ -49,8 +49,9 @@ def between(gate, release):
         ("nan_past_16_keys", "wrong_past_16_keys", "in another way"),
         ("wrong_past_16_keys", "wronger_past_16_keys", "in another way"),
         ("wrong_past_16_keys", "wrong_past_16_keys_and_segfaults_if_causal", "SIGSEGV"),
-        ("wrong_past_16_keys", "wrong_past_16_keys_and_wronger_if_causal", "causal"),
-        ("wrong_once_in_3", "wrong_once_in_3_and_past_16_keys", "17 or more keys"),
+        ("wrong_past_16_keys", "wrong_past_16_keys_and_wronger_if_causal", "in another way"),
+        ("wrong_once_in_3", "wrong_once_in_3_and_past_16_keys", "more rarely"),
+        ("wrong_once_in_500", "wrong_once_in_3", "not on every call"),
     ],
 )
 def test_one_failure_on_the_old_side_excuses_no_other_on_the_new(between, old, new, words):
@@ -71,10 +72,10 @@ def test_a_fault_that_both_sides_have_is_no_regression(between, old, new):
     assert status == 0 and "in both" in changes
 
 
-@pytest.mark.parametrize(("old", "status", "kind"), [("plain", 1, "new fault"), ("wrong_once_in_500", 0, "in both")])
-def test_a_fault_on_one_call_in_500_is_a_regression_unless_both_have_it(between, old, status, kind):
+@pytest.mark.parametrize(("old", "status"), [("plain", 1), ("wrong_once_in_500", 0)])
+def test_a_fault_on_one_call_in_500_is_a_regression_unless_both_have_it(between, old, status):
     exited, changes = between(old, "wrong_once_in_500", "--time", "12")
-    assert exited == status and kind in changes
+    assert exited == status and [change["fails"] for change in changes.values() if change["finding"]] == [bool(status)]
 
 
 def test_a_failure_seen_once_and_on_the_new_side_only_fails(between, tmp_path):

@@ -111,7 +111,7 @@ def test_a_home_path_in_a_decline_reaches_no_report(shell, tmp_path):
 
 @pytest.mark.parametrize("user", ["root", "square"])
 def test_a_users_name_is_not_taken_out_of_our_own_words(shell, tmp_path, user):
-    ran = shell("attncheck", "run", "unlucky:scale_without_root", "-x", LOGNAME=user)
+    ran = shell("attncheck", "run", "unlucky:takes_the_root_of_scale", "-x", LOGNAME=user)
     assert "its square root" in ran.stdout
     assert "its square root" in (tmp_path / "attncheck-report/summary.md").read_text()
 
@@ -187,7 +187,8 @@ def test_a_finding_is_written_before_the_model_is_asked_about(backends, tmp_path
 
 
 def test_asking_whether_a_long_context_model_meets_a_finding_keeps_to_2_gb(backends):
-    subject, step = backends("samples:wrong_past_100_000_keys"), Step(reference, Case(kv_len=131_072, values="index"))
+    subject = backends("samples:wrong_past_100_000_keys")
+    step = Step(reference, Case(kv_len=131_072, logits="rising", values="one_hot", head_dim=4))
     fault = Triage(subject, (), 30).settle(step, subject.attempt(step).failure)
     settings = Settings(workload={"q_heads": 32, "kv_heads": 8, "head_dim": 128, "max_len": 131_072})
     tracemalloc.start()

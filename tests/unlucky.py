@@ -134,8 +134,8 @@ def slow_with_scale_from_v(q, k, v, *, scale=None):
     return plain(q, k, v, scale=v.shape[3] ** -0.5 if scale is None else scale)
 
 
-def scale_without_root(q, k, v):
-    return plain(q, k, v, scale=1 / q.shape[3])
+def takes_the_root_of_scale(q, k, v, *, scale=None):
+    return plain(q, k, v, scale=scale and abs(scale) ** 0.5)
 
 
 def segfaults_on_a_sentinel(q, k, v, *, bias=None):

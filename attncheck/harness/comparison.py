@@ -18,7 +18,7 @@ from attncheck.harness.generation.schedule import Schedule
 from attncheck.harness.search import Search, count, remarks_on
 from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Outcome, Step, Subject
-from attncheck.harness.trial import Property, Trial
+from attncheck.harness.trial import Property, Trial, reference
 
 TRACE_EVERY = 8  # steps
 LEAST_SHARE = 0.2  # of the cases, that a side must run
@@ -170,7 +170,7 @@ class Comparison(Search):
             self.lost[f"it no longer declares {name}={getattr(self.old.spec, name)!r}"] = step
 
     def _compare_note(self, step: Step, old: Outcome, new: Outcome) -> None:
-        seen = {side: _remarks(step, outcome) for side, outcome in (("old", old), ("new", new))}
+        seen = {"old": _remarks(self.old, step, old), "new": _remarks(self.new, step, new)}
         for side, remarks in seen.items():
             self.remarks[side] |= remarks
         for changed, side, other, subject, outcome in (
@@ -180,7 +180,7 @@ class Comparison(Search):
             unseen = seen[side] - self.remarks[other] - changed
             if unseen and (outcome.status == "passed" or (seen[other] and not step.property.weight)):
                 for _ in range(20 if step.property.weight else 0):  # it may be luck, as with determinism
-                    self.remarks[other] |= _remarks(step, subject.attempt(step))
+                    self.remarks[other] |= _remarks(subject, step, subject.attempt(step))
                 changed |= unseen
 
     def _compare_results(self, step: Step, old: Trial, new: Trial) -> None:
@@ -196,6 +196,10 @@ class Comparison(Search):
         drift.old_peak, drift.new_peak = max(drift.old_peak, old.peak), max(drift.new_peak, new.peak)
 
 
-def _remarks(step: Step, outcome: Outcome) -> set[tuple[str, str]]:
+def _remarks(subject: Subject, step: Step, outcome: Outcome) -> set[tuple[str, str]]:
+    if outcome.failure and outcome.failure.symptom == "error":
+        plain = reference.adapt(step.case, subject.spec)
+        if plain and not subject.attempt(Step(reference, plain)).ran_cleanly:
+            return set()  # it raises without the note's odd input too, which is a fault
     remarks = remarks_on(outcome.failure) if outcome.failure else ()
     return {(step.property.name, remark) for remark in remarks}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum, auto
@@ -16,6 +17,9 @@ from attncheck.harness.faults.ledger import without_trigger
 from attncheck.harness.subject import Outcome, Step, Subject
 from attncheck.harness.trial import Trial
 
+RATE_TRIES = 100
+RATE_SIGMAS = 4.5  # by chance, less than once in 100,000 comparisons
+
 
 class Answer(Enum):
     """What the other side does with a fault's case."""
@@ -24,6 +28,7 @@ class Answer(Enum):
     DECLINES = auto()
     FAILS_ALIKE = auto()
     FAILS_OTHERWISE = auto()
+    FAILS_MORE_RARELY = auto()
 
 
 class Difference:
@@ -97,12 +102,25 @@ def answer_of(other: Subject, fault: Fault, own: Subject, seconds: float) -> Ans
         if theirs is None:
             by_luck = _reads_outside_too(lab, fault) or (fault.faint and _meets_it_nearby(other, known, own))
             return Answer.FAILS_ALIKE if by_luck else Answer.PASSES
-        alike = (
-            fails_alike(other, known.step, theirs, known.failure)
-            if known.steady
-            else same_showing(theirs, known.failure)
-        )
-        return Answer.FAILS_ALIKE if alike else Answer.FAILS_OTHERWISE
+        if known.steady and not fails_alike(other, known.step, theirs, known.failure):
+            return Answer.FAILS_OTHERWISE
+        if not same_showing(theirs, known.failure):
+            return Answer.FAILS_OTHERWISE
+        if _fails_more_rarely(Lab(other, seconds), known, own) and not _reads_outside_too(lab, fault):
+            return Answer.FAILS_MORE_RARELY
+        return Answer.FAILS_ALIKE
+
+
+def _fails_more_rarely(lab: Lab, known: Reproducer, own: Subject) -> bool:
+    if known.before or not known.confirmed:
+        return False
+    ours = theirs = 0
+    for count in range(1, RATE_TRIES + 1):
+        ours += bool(own.attempt(known.step).failure)
+        theirs += bool(lab.subject.attempt(known.step).failure)
+        if lab.out_of_time or theirs == count == 6:
+            break
+    return ours - theirs > RATE_SIGMAS * math.sqrt(ours + theirs)
 
 
 def _failure_in_replays(lab: Lab, known: Reproducer) -> Failure | None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from attncheck.harness.case import Case
+from attncheck.harness.contract import Spec
 from attncheck.harness.evidence import Failure, excess
 from attncheck.harness.faults.diagnosis import Explanation, explain
 from attncheck.harness.faults.identity import Identity
@@ -54,6 +55,14 @@ class Fault:
             needs_history=bool(self.known.before) or not self.known.confirmed,
             faint=self.faint,
         )
+
+    def by_route(self, spec: Spec) -> Iterator[Fault]:
+        """Itself, and then each other failure that proved to be this fault, as a fault of its own."""
+        yield self
+        for route, known in zip(self.routes, self.reproducers, strict=True):
+            if known is not self.known:
+                location = locate_error(known.failure, spec)
+                yield Fault(known, self.found_by, location, suspected=route, routes=[route])
 
     def shows_on(self, cases: Iterable[Case]) -> None:
         """Withdraws each condition that one of these failing cases does without."""

@@ -18,6 +18,11 @@ class Arithmetic(NamedTuple):
     tanh: float
     merges: int
 
+    @property
+    def weight_eta(self) -> float:
+        """A vector exp flushes on its rounded exponent, which is up to twice the smallest normal number."""
+        return max(self.eta, 2.0**-125)
+
     @staticmethod
     def of(dtype: str, spec: Spec) -> "Arithmetic":
         # In float64 the reference itself rounds as much as the kernel does.
@@ -66,7 +71,7 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     relative = roundings * a.u + (8 + 2 * n + abs(f.lse)) * a.e
     size = xp.minimum(value_size + moved_size, xp.maximum(abs(high), abs(low)))
     seen = xp.asarray(p.visible, dtype=p.v.dtype) @ (v_size + (v_size > 0))
-    out_error = shift + relative * size + a.eta * (seen + 2 * (seen > 0))
+    out_error = shift + relative * size + a.weight_eta * seen + 2 * a.eta * (seen > 0)
     if p.v_scale is not None:
         # A kernel may round weight * v_scale, so that a weight underflows at eta / v_scale. One eta is counted above.
         extra_underflow = a.eta * (1 / p.v_scale - 1).clip(0, None)
@@ -109,7 +114,8 @@ def backward_bound(
     dout = abs(p.dout)
     # Backward may recompute each weight from a score and an LSE that are off in opposite directions.
     drift = fb.score + fb.lse
-    weight_error = (_moved(f.log_weights, drift, 0.0) + a.eta) * p.visible + (2 + a.merges) * a.u * f.weights
+    weight_error = (_moved(f.log_weights, drift, 0.0) + a.weight_eta) * p.visible
+    weight_error += (2 + a.merges) * a.u * f.weights
     weight = f.weights + weight_error
 
     dweight_size = dout @ transposed(abs(p.v))
