@@ -175,6 +175,11 @@ def test_a_long_exception_keeps_its_first_and_last_lines(backends):
     assert len(message) < 700
 
 
+def test_a_long_exception_keeps_a_compilers_first_error(backends):
+    message = backends("unlucky:fails_to_compile").attempt(Step(reference, Case())).reason
+    assert "[...] error: 'tile' was not declared [...]" in message
+
+
 def test_a_finding_is_written_before_the_model_is_asked_about(backends, tmp_path, monkeypatch):
     def killed(*_):
         raise SystemExit

@@ -202,6 +202,11 @@ def raises_at_length(q, k, v, *, causal=False):
     return plain(q, k, v)
 
 
+def fails_to_compile(q, k, v):
+    warnings = "kernel.cpp:9:1: warning: unused variable\n" * 50
+    raise RuntimeError(f"g++ failed\n{warnings}kernel.cpp:7:3: error: 'tile' was not declared\n{warnings}")
+
+
 def broken_on_demand(q, k, v, *, causal=False):
     return plain(q, k, v, causal=causal and not os.environ.get("BROKEN"))
 

@@ -27,6 +27,9 @@ def transformers(
 
     from transformers import masking_utils
 
+    needs_gradients = any(x is not None and x.requires_grad for x in (q, k, v, bias))
+    if variant == "flex_attention" and q.device.type == "cpu" and needs_gradients:
+        raise NotImplementedError("flex_attention has no backward on a CPU")
     module = SimpleNamespace(num_key_value_groups=q.shape[1] // k.shape[1], training=dropout_p > 0, is_causal=causal)
     options: dict[str, Any] = {"scaling": scale, "dropout": dropout_p, "softcap": softcap, "s_aux": sinks}
     if variant != "eager":

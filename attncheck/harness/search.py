@@ -276,7 +276,7 @@ class Search:
             properties=self.tallies,
             known=[
                 Known(id=entry.id, summary=entry.summary, hits=hits[entry.id], stale=entry.id in self.stale)
-                for entry in self.entries
+                for entry in {entry.id: entry for entry in self.entries}.values()  # one id may have several triggers
                 if hits[entry.id] or entry.id in self.stale
             ],
             coverage=self.coverage.summary(),

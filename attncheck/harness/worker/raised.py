@@ -12,6 +12,7 @@ from attncheck.harness.call import Result
 
 KEPT_AT_START, KEPT_AT_END = 200, 400  # characters of a long message, whose last line is often the useful one
 REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|[KMGTPE]iB)", re.IGNORECASE)
+COMPILER_ERROR = re.compile(r"(?<=: )error: .{1,160}(?!\S)")  # a compiler's first complaint, among its warnings
 
 
 def result_of(error: BaseException) -> Result:
@@ -34,7 +35,9 @@ def one_line(error: BaseException) -> str:
         # Whole words only: half of a path might keep half of a user's name.
         start = text[:KEPT_AT_START].rsplit(" ", 1)[0]
         end = text[-KEPT_AT_END:].split(" ", 1)[-1]
-        text = f"{start} [...] {end}"
+        complaint = COMPILER_ERROR.search(str(error))
+        middle = [complaint[0]] if complaint and complaint[0] not in f"{start} {end}" else []
+        text = " [...] ".join([start, *middle, end])
     return f"{type(error).__name__}: {text}"
 
 
