@@ -16,6 +16,7 @@ from attncheck import UsageError, engine
 from attncheck.harness.faults.recording import load
 from attncheck.harness.settings import Settings
 from attncheck.properties import PROPERTIES
+from attncheck.reports.folder import read_report
 from attncheck.writeup import write_up
 from harnessing import faults_in
 
@@ -86,6 +87,16 @@ def test_a_finding_saved_in_format_1_still_opens_and_fails(shell):
     assert shell("attncheck", "replay", SAVED, "--backend", "samples:top_left").returncode == 1
     assert shell("attncheck", "replay", SAVED, "--backend", "sdpa").returncode == 0
     assert shell("attncheck", "replay", SAVED, "--backend", "samples:through_numpy").returncode == 5
+
+
+@pytest.mark.parametrize("kind", ["run", "gate"])
+def test_a_report_of_the_first_release_opens_whole(kind):
+    folder = SAVED.with_name("format-1-reports") / kind
+    report = read_report(folder)
+    added = {"findings": {"__all__": {"grids": {"__all__": {"shows"}}}}}
+    opened = json.loads(report.model_dump_json(exclude_unset=True, exclude=added))
+    assert opened == json.loads((folder / "report.json").read_text())
+    assert report.status == 1
 
 
 def test_a_saved_file_does_not_choose_what_is_imported(shell):
