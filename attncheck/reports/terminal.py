@@ -21,7 +21,7 @@ def header(name: str, description: Description, kernels: list[str], settings: Se
 
 def finding_text(finding: Finding, folder: Path | None) -> str:
     lines = [printable(f"{finding.diagnosis} {advice(finding)}".strip()), "", f"  case: {printable(finding.case)}"]
-    if printable(finding.message).rstrip(".").lower() not in finding.diagnosis.lower():
+    if finding.symptom in ("wrong", "nan"):  # for the others, the diagnosis is the message
         lines.append(f"  seen: {printable(finding.message)}")
     if finding.kernels:
         lines.append(f"  kernel: {printable(', '.join(finding.kernels))}")
