@@ -19,7 +19,7 @@ import zoo
 from attncheck.harness.search import Search
 from attncheck.harness.settings import Settings
 from attncheck.properties import PROPERTIES
-from harnessing import Backends, first_failure
+from harnessing import Backends, CountedSearch, first_failure
 from peers import RECIPES
 from zoo.serving_kernel import ServingKernel
 
@@ -29,8 +29,9 @@ SERVING |= {name for name, fault in zoo.FAULTS.items() if fault.serving}
 MARKS = (0.2, 0.5, 1, 2, 5, 10, 20)
 
 
-def attncheck_catches(backends, name, seed):
-    search = Search(backends(f"zoo:{name}"), PROPERTIES, Settings(seed=seed))
+def attncheck_catches(backends, name, seed, cases):
+    subject = backends(f"zoo:{name}")
+    search = CountedSearch(subject, cases, seed=seed) if cases else Search(subject, PROPERTIES, Settings(seed=seed))
     return {"seconds": search.elapsed if first_failure(search) else None, "cases": search.steps}
 
 
@@ -61,7 +62,8 @@ def main():
 @click.option("--part", default="1/1")
 @click.option("--every", default=1, help="Take only every n-th fault: a recipe needs 20 s for each one that it misses.")
 @click.option("--faults-only", is_flag=True)
-def measure(results, tools, seeds, part, every, faults_only):
+@click.option("--cases", type=int, help="Give attncheck this many cases in place of 20 s, whatever the machine's speed.")
+def measure(results, tools, seeds, part, every, faults_only, cases):
     torch.set_num_threads(1)
     names = [*list(zoo.FAULTS)[::every], *([] if faults_only else zoo.CORRECT)]
     results.touch()
@@ -71,7 +73,10 @@ def measure(results, tools, seeds, part, every, faults_only):
     jobs = [job for job in jobs if job[0] == "attncheck" or job[1] not in SERVING]
     with Backends() as backends, results.open("a", buffering=1) as stream:
         for tool, name, seed in (job for job in part_of(jobs, part) if job not in done):
-            row = attncheck_catches(backends, name, seed) if tool == "attncheck" else recipe_catches(tool, name, seed)
+            if tool == "attncheck":
+                row = attncheck_catches(backends, name, seed, cases)
+            else:
+                row = recipe_catches(tool, name, seed)
             print(json.dumps({"tool": tool, "kernel": name, "seed": seed, **row}), file=stream)
 
 
