@@ -62,7 +62,7 @@ def main():
 @click.option("--part", default="1/1")
 @click.option("--every", default=1, help="Take only every n-th fault: a recipe needs 20 s for each one that it misses.")
 @click.option("--faults-only", is_flag=True)
-@click.option("--cases", type=int, help="Give attncheck this many cases in place of 20 s, whatever the machine's speed.")
+@click.option("--cases", type=int, help="Give attncheck this many cases in place of 20 s, on any machine.")
 def measure(results, tools, seeds, part, every, faults_only, cases):
     torch.set_num_threads(1)
     names = [*list(zoo.FAULTS)[::every], *([] if faults_only else zoo.CORRECT)]
