@@ -38,6 +38,11 @@ def test_a_scale_from_the_head_dim_of_v_is_never_called_no_scale(backends, secon
     assert seconds < 8 or "v's head dim" in fault.diagnosis
 
 
+def test_dropout_is_named_though_the_property_that_found_the_fault_cannot_do_without_it(backends):
+    (fault,) = faults_in(backends("zoo:lse_sums_only_kept_weights"), 2000, stop_at_first=True)
+    assert {"dropout_p", "return_lse"} <= set(fault.trigger)
+
+
 def test_with_no_time_for_experiments_no_condition_is_stated(backends):
     case = Case(batch=3, q_len=9, kv_len=4, causal=True, empty_rows=True, dtype="float16")
     assert settled(backends("samples:top_left"), case, seconds=0).trigger == {}

@@ -1,6 +1,7 @@
 """Finds a shrunk failure's trigger by changing one thing at a time, and puts it into words."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from attncheck.harness.faults.shrink import SWITCHES
 from attncheck.harness.faults.trigger import Between, Condition, Trigger, can_square, holds, removed
 from attncheck.harness.generation.limits import fit
 from attncheck.harness.generation.space import OPTIONS
-from attncheck.harness.subject import Outcome
+from attncheck.harness.subject import Outcome, Step
+from attncheck.harness.trial import reference
 
 NARROWED = ("scale", "mask_shape", "bias_shape", "mode", "rotary", *(n for n in OPTIONS if "_layout" in n))
 # Sizes of 2 make a difference visible at all, so for lengths and widths they say nothing.
@@ -59,7 +61,8 @@ def find_trigger(lab: Lab, known: Reproducer, settled_sizes: Collection[str]) ->
         other = removed(name, condition, case, lab.spec)
         if holds(name, condition, fit(other, lab.spec)) or (case.sequences and "_len" in name):
             continue  # the backend's limits allow nothing else
-        experiments = [lab.experiment(known, each) for each in _keeping_queries(other, name, lab.spec)]
+        control = _general(known) if name == "dropout_p" else known
+        experiments = [lab.experiment(control, each) for each in _keeping_queries(other, name, lab.spec)]
         if lab.out_of_time or any(each.failed for each in experiments):
             continue
         suspected[name] = _narrowed(lab, known, name, condition)
@@ -76,6 +79,13 @@ def find_trigger(lab: Lab, known: Reproducer, settled_sizes: Collection[str]) ->
             if _all_told_apart(tried):
                 proven[name] = [option for option, each in tried.items() if each.failed]
     return Isolated(proven, suspected)
+
+
+def _general(known: Reproducer) -> Reproducer:
+    """A dropout property has no case without dropout. The reference has, and checks all but the property's claims."""
+    if known.failure.place.claims or len(known.failure.calls) > 1:
+        return known
+    return replace(known, step=Step(reference, known.case))
 
 
 def _candidates(case: Case, spec: Spec) -> Trigger:
