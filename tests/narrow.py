@@ -126,6 +126,14 @@ def block_table_cached_for_the_last_shape(q, k, v, causal=False, kv_lens=None, b
     return ServingKernel()(q, k, v, causal=causal, kv_lens=kv_lens, block_table=block_table)
 
 
+def nan_in_q_zeroed(q, k, v):
+    return plain(q.nan_to_num(), k, v)
+
+
+def nan_in_v_zeroed(q, k, v):
+    return plain(q, k, v.nan_to_num())
+
+
 def jitters(q, k, v):
     out = plain(q, k, v)
     return out * (1 + 2e-7 * (next(_calls) % 2))

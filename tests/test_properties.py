@@ -97,6 +97,11 @@ def test_one_that_only_chooses_cases_catches_its_kind_of_fault_with_no_claim_or_
     assert failure and len(failure.calls) == 1
 
 
+@pytest.mark.parametrize("kernel", ["narrow:nan_in_q_zeroed", "zoo:nan_key_skipped", "narrow:nan_in_v_zeroed"])
+def test_nan_that_is_lost_in_any_other_way_than_as_a_row_of_0_is_a_fault(backends, kernel):
+    assert first_failure(CountedSearch(backends(kernel), STEPS, [by_name(PROPERTIES, "nan_propagates")]))
+
+
 @pytest.mark.parametrize(("name", "kernel"), NOTED.items())
 def test_a_note_records_open_behaviour_that_a_plain_run_does_not_show(backends, name, kernel):
     chosen = by_name(PROPERTIES, name)

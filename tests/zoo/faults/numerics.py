@@ -88,18 +88,6 @@ class nan_key_skipped(Kernel):
 
 
 @fault()
-class nan_in_q_zeroed(Kernel):
-    def queries(self, c):
-        return super().queries(c).nan_to_num()
-
-
-@fault()
-class nan_in_v_zeroed(Kernel):
-    def values(self, c):
-        return super().values(c).nan_to_num()
-
-
-@fault()
 class nan_output_replaced_by_zero(Kernel):
     def store(self, c, out):
         return super().store(c, out.masked_fill(out.isnan(), 0))
