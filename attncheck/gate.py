@@ -10,7 +10,7 @@ from attncheck.harness.difference import Answer, answer_of
 from attncheck.harness.errors import UsageError
 from attncheck.harness.faults.identity import same_fault
 from attncheck.harness.faults.investigation import Fault
-from attncheck.harness.faults.ledger import acceptance_of, entry_for, read_ledgers
+from attncheck.harness.faults.ledger import acceptance_of, entry_for, one_for_each_id, read_ledgers
 from attncheck.harness.findings import Change, Finding, Gate, Report, Run
 from attncheck.harness.privacy import anonymous
 from attncheck.harness.settings import Settings
@@ -108,7 +108,7 @@ class FaultChanges:
 
     def accepted(self) -> Iterator[Change]:
         triage = self.comparison.triage
-        for entry in {entry.id: entry for entry in triage.entries}.values():
+        for entry in one_for_each_id(triage.entries):
             if triage.hits[entry.id]:
                 yield Change(kind="new fault", summary=entry.summary, accepted=True)
 

@@ -34,8 +34,7 @@ CONVENTIONS: dict[str, tuple[tuple[str, ...], tuple[Any, ...]]] = {
 }
 # The causes that an undeclared convention would be diagnosed with.
 LIKE_A_CONVENTION = ("top_left", "lower_right", "inverted_mask", "window_off", "lse_base", "empty_rows")
-
-
+NEVER_DISCOVERED = ("accepts", "setup", "packages", "hint", "kernel", "without_on")
 HINT_SECONDS = 20.0
 
 
@@ -206,14 +205,7 @@ def decorator_text(spec: Spec) -> str:
     arguments = []
     for name in DECLARATIONS:
         value = getattr(spec, name)
-        if value != getattr(Spec, name) and name not in (
-            "accepts",
-            "setup",
-            "packages",
-            "hint",
-            "kernel",
-            "without_on",
-        ):
+        if value != getattr(Spec, name) and name not in NEVER_DISCOVERED:
             arguments.append(f"{name}={list(value) if isinstance(value, tuple) else value!r}".replace("'", '"'))
     return f"@attncheck.backend({', '.join(arguments)})"
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from attncheck.harness.case import Case
 from attncheck.harness.evidence import Failure
 from attncheck.harness.faults.investigation import Fault
-from attncheck.harness.faults.ledger import Entry
+from attncheck.harness.faults.ledger import Entry, one_for_each_id
 from attncheck.harness.faults.triage import MOST_FAULTS, Triage
 from attncheck.harness.faults.trigger import Trigger, fires
 from attncheck.harness.findings import Known, Run, Tally
@@ -276,7 +276,7 @@ class Search:
             properties=self.tallies,
             known=[
                 Known(id=entry.id, summary=entry.summary, hits=hits[entry.id], stale=entry.id in self.stale)
-                for entry in {entry.id: entry for entry in self.entries}.values()  # one id may have several triggers
+                for entry in one_for_each_id(self.entries)
                 if hits[entry.id] or entry.id in self.stale
             ],
             coverage=self.coverage.summary(),

@@ -98,6 +98,11 @@ class Entry(BaseModel):
         return without_trigger(self.removal, step, failure.case, spec)
 
 
+def one_for_each_id(entries: Iterable[Entry]) -> list[Entry]:
+    """A bug with several triggers has an entry for each, and is shown once."""
+    return list({entry.id: entry for entry in entries}.values())
+
+
 def without_trigger(conditions: Trigger, step: Step, failing: Case, spec: Spec) -> Step | None:
     """A step on which none of the conditions holds: the same property if it allows that, else the general one."""
     attempts = [(step.property, step.case)] if step.case.edit(empty_rows=failing.empty_rows) == failing else []
