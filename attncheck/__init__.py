@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attncheck.harness.case import Case
-    from attncheck.harness.contract import backend
     from attncheck.harness.errors import UsageError
-    from attncheck.harness.generation.strategies import cases
-    from attncheck.harness.trial import Trial, invariant
+    from attncheck.kernels.case import Case
+    from attncheck.kernels.contract import backend
+    from attncheck.kernels.generation.strategies import cases
+    from attncheck.kernels.trial import Trial, invariant
     from attncheck.python_api import check
 
 __version__ = "0.1.0"
@@ -19,12 +19,12 @@ __all__ = ["Case", "Trial", "UsageError", "backend", "cases", "check", "invarian
 
 _HOMES = {
     "check": "python_api",
-    "Case": "harness.case",
-    "backend": "harness.contract",
+    "Case": "kernels.case",
+    "backend": "kernels.contract",
     "UsageError": "harness.errors",
-    "cases": "harness.generation.strategies",
-    "Trial": "harness.trial",
-    "invariant": "harness.trial",
+    "cases": "kernels.generation.strategies",
+    "Trial": "kernels.trial",
+    "invariant": "kernels.trial",
 }
 
 

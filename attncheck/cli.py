@@ -67,14 +67,14 @@ def run(
 ) -> int:
     """Check backends, as `pytest --backend` does."""
     from attncheck import engine
-    from attncheck.harness.settings import read_settings
+    from attncheck.harness.data.settings import read_settings
     from attncheck.harness.worker.environments import interpreter_for
     from attncheck.reports.merge import merge
     from attncheck.reports.terminal import header
 
     if not names + backends:
         raise UsageError("name a backend, as in `attncheck run --backend sdpa`. `attncheck backends` lists them.")
-    settings, chosen = read_settings(options), engine.select(properties or None)
+    settings = read_settings(options)
     targets = [engine.target_of(name) for name in dict.fromkeys(names + backends)]
     journal = engine.journal_for(settings)
     journal.begin()
@@ -82,7 +82,8 @@ def run(
     for target in targets:
         try:
             with engine.opened(target._replace(python=python), settings) as subject:
-                click.echo(header(target.name, subject.description, subject.first_kernels(), settings))
+                chosen = engine.select(properties or None, subject.spec.kind_name)
+                click.echo(header(subject, settings))
                 reports.append(engine.examine(subject, chosen, settings, journal, stop_at_first, _progress))
         except UsageError as error:
             if not reports:
@@ -104,7 +105,7 @@ def gate(backend: str, old: str, new: str, **options: Any) -> int:
     """Compare two versions of a backend. Exits 1 on a regression."""
     from attncheck import engine
     from attncheck.gate import run_gate
-    from attncheck.harness.settings import read_settings
+    from attncheck.harness.data.settings import read_settings
 
     settings = read_settings(options)
     if settings.only_model and not settings.workload:
@@ -121,7 +122,7 @@ def gate(backend: str, old: str, new: str, **options: Any) -> int:
 @settings_options("device", "timeout")
 def replay(paths: tuple[Path, ...], backend: str | None, side: str | None, **options: Any) -> int:
     """Rerun a saved finding, a report or a folder of them. Exits 1 if any still fails."""
-    from attncheck.harness.settings import read_settings
+    from attncheck.harness.data.settings import read_settings
     from attncheck.replay import replay
 
     return replay(paths, backend, side, read_settings(options), click.echo)
@@ -137,7 +138,7 @@ def bisect(finding: Path, sides: tuple[str, ...], backend: str | None, **options
 
     A side is a Python interpreter, a requirements file, requirements, or a torch version such as 2.7.1.
     """
-    from attncheck.harness.settings import read_settings
+    from attncheck.harness.data.settings import read_settings
     from attncheck.replay import bisect
 
     return bisect(finding, sides, backend, read_settings(options), click.echo)
@@ -149,7 +150,7 @@ def bisect(finding: Path, sides: tuple[str, ...], backend: str | None, **options
 def discover(backend: str, **options: Any) -> int:
     """Print the decorator that fits a function. Exits 1 if a fault remains that no convention explains."""
     from attncheck import engine
-    from attncheck.harness.settings import read_settings
+    from attncheck.harness.data.settings import read_settings
 
     text, status = engine.discover(engine.target_of(backend), read_settings(options))
     click.echo(text)
@@ -162,7 +163,7 @@ def discover(backend: str, **options: Any) -> int:
 def merge(folders: tuple[Path, ...], **options: Any) -> int:
     """Join the reports of several shards or backends. A missing shard is never a pass."""
     from attncheck import engine
-    from attncheck.harness.settings import read_settings
+    from attncheck.harness.data.settings import read_settings
     from attncheck.reports.folder import read_report
     from attncheck.reports.merge import merge, missing_shards
 
@@ -180,7 +181,7 @@ def merge(folders: tuple[Path, ...], **options: Any) -> int:
 def backends(check: bool) -> int:
     """List the backends' names."""
     from attncheck import adapters, engine
-    from attncheck.harness.settings import Settings
+    from attncheck.harness.data.settings import Settings
     from attncheck.reports.rendering import versions
 
     for name, place in adapters.registered().items():
@@ -188,7 +189,7 @@ def backends(check: bool) -> int:
         try:
             if check:
                 with engine.opened(engine.target_of(name), Settings()) as subject:
-                    about = f"ready on {subject.description.device}: {versions(subject.description.versions)}"
+                    about = f"ready on {subject.device}: {versions(subject.versions)}"
         except UsageError as error:
             about = str(error)
         click.echo(f"{name:<22}{about}")

@@ -14,21 +14,20 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from attncheck import __version__, adapters
-from attncheck.harness.call import GRADIENTS
-from attncheck.harness.contract import RULED_OUT
-from attncheck.harness.discovery import Discovery, decorator_hint, decorator_text
+from attncheck.harness.data.findings import Finding, Report, Run, Status, Tally
+from attncheck.harness.data.kinds import DEFAULT_KIND, kind_named
+from attncheck.harness.data.settings import Settings
+from attncheck.harness.data.spec import RULED_OUT
 from attncheck.harness.errors import UsageError, suggest
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import Entry, read_ledgers
 from attncheck.harness.faults.recording import find_saved, load
-from attncheck.harness.findings import Finding, Report, Run, Status, Tally
 from attncheck.harness.privacy import anonymous
-from attncheck.harness.search import Search
-from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Step, Subject
-from attncheck.harness.trial import Property, by_name, reference
-from attncheck.harness.worker.runner import Target, start
-from attncheck.properties import PROPERTIES
+from attncheck.harness.search.loop import Search
+from attncheck.harness.subject import Subject
+from attncheck.harness.trial import Property, Step, by_name, reference
+from attncheck.harness.worker.processes import Target, start
+from attncheck.kernels.discovery import Discovery, decorator_text
 from attncheck.reports.journal import Journal
 from attncheck.reports.rendering import printable
 from attncheck.writeup import write_up
@@ -60,8 +59,8 @@ def loaded(target: Target, settings: Settings, side: str = "") -> Iterator[Subje
     """Leaves this process as it is, so it may stay open while a user's other tests run."""
     with contextlib.ExitStack() as stack:
         try:
-            runner = stack.enter_context(contextlib.closing(start(target, settings.device)))
-            subject = Subject(target, runner, settings.timeout)
+            process = stack.enter_context(contextlib.closing(start(target, settings.device)))
+            subject = Subject(target, process, settings.timeout)
             if target.python:
                 subject.call_once()  # a backend may import its library only when it is called
                 refuse_shadows(subject)
@@ -73,7 +72,7 @@ def loaded(target: Target, settings: Settings, side: str = "") -> Iterator[Subje
 def refuse_shadows(subject: Subject) -> None:
     """Another environment is given this folder and PYTHONPATH too, and they come before its own packages."""
     shared = [os.getcwd(), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    for shadow in subject.runner.ask("shadows", shared):
+    for shadow in subject.ask("shadows", shared):
         raise UsageError(
             f"{shadow.module} was imported from {shadow.loaded}, which hides that environment's own {shadow.hidden}. "
             "Run from another folder, and keep this one off PYTHONPATH. To check a project's folder, give it as a side."
@@ -86,11 +85,12 @@ def opened(target: Target, settings: Settings, side: str = "") -> Iterator[Subje
         yield subject
 
 
-def select(names: Sequence[str | Property] | None) -> list[Property]:
-    chosen = []
-    for name in PROPERTIES if names is None else names:
-        if not (found := name if isinstance(name, Property) else by_name(PROPERTIES, name)):
-            raise UsageError(f"no property is named {name!r}. {suggest(str(name), (p.name for p in PROPERTIES))}")
+def select(names: Sequence[str | Property] | None, kind_name: str = DEFAULT_KIND) -> list[Property]:
+    built_in, chosen = kind_named(kind_name).properties, []
+    for name in built_in if names is None else names:
+        found = name if isinstance(name, Property) else by_name(built_in, name)
+        if found is None:
+            raise UsageError(f"no property is named {name!r}. {suggest(str(name), (p.name for p in built_in))}")
         chosen.append(found)
     return chosen
 
@@ -98,13 +98,11 @@ def select(names: Sequence[str | Property] | None) -> list[Property]:
 def known_findings(subject: Subject, settings: Settings, shipped: bool = True) -> list[Entry]:
     with as_file(files(adapters) / "known_findings.toml") as ours:
         ledger = read_ledgers([*([ours] * shipped), *filter(None, [settings.ledger])])
-    names = {subject.target.name, subject.target.name.lower()}
-    return [entry for entry in ledger.known if any(entry.applies(name, subject.description) for name in names)]
+    return [entry for entry in ledger.known if entry.applies(subject)]
 
 
 def witness_steps(entries: Sequence[Entry], subject: Subject, properties: Sequence[Property]) -> list[Step]:
-    witnesses = [(by_name(properties, entry.property), entry.witness) for entry in entries]
-    return [Step(p, adapted) for p, case in witnesses if p and case and (adapted := p.adapt(case, subject.spec))]
+    return list(filter(None, (entry.witness_step(properties, subject.spec) for entry in entries)))
 
 
 def blank_report(settings: Settings) -> Report:
@@ -153,7 +151,7 @@ def examine(
         search.run(first)
         run = search.summary()
         findings = [write(fault) for fault in faults()]
-        remarks += filter(None, [decorator_hint(subject, faults())])
+        remarks += filter(None, [subject.kind.decorator_hint(subject, faults())])
     except KeyboardInterrupt:
         interrupted, run = True, search.summary()
         subject.restart()
@@ -191,7 +189,7 @@ def discover(target: Target, settings: Settings) -> tuple[str, Status]:
         discovery = Discovery(subject)
         if not discovery.run():
             raise UsageError(f"{target.name} took none of the probes. `attncheck run {target.name}` shows why.")
-        search = Search(subject, PROPERTIES, settings.model_copy(update={"time": 4.0, "workload": None}))
+        search = Search(subject, select(None), settings.model_copy(update={"time": 4.0, "workload": None}))
         search.run()
     comments = [f"Could not tell {what}." for what in discovery.unknown]
     comments += [f"No convention explains this fault: {fault.diagnosis}" for fault in search.triage.faults]
@@ -241,9 +239,9 @@ def saved_steps(subject: Subject, properties: Sequence[Property], settings: Sett
         reason = subject.refuses(finding.case) if named else f"its property, {finding.property}, is not selected"
         if reason and path in suite:
             remarks.append(f"the saved case {finding.id} was not run: {reason}")
-        if reason or not named or not (path in suite or finding.backend == subject.target.name):
+        if reason or not named or not (path in suite or finding.backend == subject.name):
             continue
-        if finding.backend == subject.target.name and finding.output in GRADIENTS and path in suite:
+        if finding.backend == subject.name and finding.output in subject.kind.gradients and path in suite:
             subject.differentiable = True
         # Its case first, which can be shrunk and explained anew; then its very calls, whatever the generator does now.
         own = by_name(properties, finding.needs_property or reference.name)

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from attncheck import engine
-from attncheck.harness.comparison import Comparison
-from attncheck.harness.difference import Answer, answer_of
+from attncheck.harness.data.findings import Change, Finding, Gate, Report, Run
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.errors import UsageError
-from attncheck.harness.faults.identity import same_fault
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import acceptance_of, entry_for, one_for_each_id, read_ledgers
-from attncheck.harness.findings import Change, Finding, Gate, Report, Run
 from attncheck.harness.privacy import anonymous
-from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Step, Subject
+from attncheck.harness.search.comparison import Comparison
+from attncheck.harness.search.difference import Answer, answer_of
+from attncheck.harness.subject import Subject
+from attncheck.harness.trial import Step
 from attncheck.harness.worker.environments import interpreter_for
-from attncheck.harness.worker.runner import Target
-from attncheck.properties import PROPERTIES
+from attncheck.harness.worker.processes import Target
 from attncheck.reports.journal import Journal
 from attncheck.writeup import write_up
 
@@ -27,20 +26,26 @@ def run_gate(
 ) -> Report:
     targets = [backend._replace(python=interpreter_for(side, say)) for side in (old_side, new_side)]
     with engine.opened(targets[0], settings, "--old") as old, engine.opened(targets[1], settings, "--new") as new:
-        if old.description.device != new.description.device:
-            devices = f"{old.description.device} and {new.description.device}"
+        if old.device != new.device:
+            devices = f"{old.device} and {new.device}"
             raise UsageError(f"the sides would run on {devices}. Choose one with --device.")
 
+        if old.kind is not new.kind:
+            raise UsageError(
+                f"--old is a {old.spec.kind_name} and --new a {new.spec.kind_name}, which cannot be compared."
+            )
+        properties = new.kind.properties
+
         def keep(fault: Fault) -> None:
-            journal.add(write_up(fault, new, PROPERTIES, settings, hurry=True))
+            journal.add(write_up(fault, new, properties, settings, hurry=True))
 
         code = {old: _code_of(old), new: _code_of(new)}
         accepted = engine.known_findings(new, settings, shipped=False)
-        comparison = Comparison(old, new, PROPERTIES, settings, accepted, say, keep)
+        comparison = Comparison(old, new, properties, settings, accepted, say, keep)
         interrupted = False
         try:
-            comparison.run(engine.saved_steps(new, PROPERTIES, settings, []) + _known_to_differ(old, new, settings))
-            comparison.compare_declarations(PROPERTIES)
+            comparison.run(engine.saved_steps(new, properties, settings, []) + _known_to_differ(old, new, settings))
+            comparison.compare_declarations(properties)
         except KeyboardInterrupt:
             interrupted = True
             comparison.triage.subject.restart()
@@ -60,13 +65,13 @@ def run_gate(
 
 
 def _code_of(side: Subject) -> dict[str, list[str]]:
-    return {anonymous(folder): packages for folder, packages in side.runner.ask("folders").items()}
+    return {anonymous(folder): packages for folder, packages in side.ask("folders").items()}
 
 
 def _old_run(comparison: Comparison, new_run: Run, code: dict[str, list[str]]) -> Run:
     old = comparison.old
     facts = {
-        "versions": old.description.versions,
+        "versions": old.versions,
         "kernels": old.kernel_names(),
         "code": code,
         "properties": comparison.old_tallies,
@@ -79,7 +84,7 @@ def _known_to_differ(old: Subject, new: Subject, settings: Settings) -> list[Ste
     """The witnesses of bugs that only one side's version is known to have. They are run, not believed."""
     before, after = (engine.known_findings(side, settings) for side in (old, new))
     differing = [entry for entry in (*after, *before) if (entry in before) != (entry in after) and not entry.avoid]
-    return engine.witness_steps(differing, new, PROPERTIES)
+    return engine.witness_steps(differing, new, new.kind.properties)
 
 
 class FaultChanges:
@@ -98,7 +103,7 @@ class FaultChanges:
             for fault in triage.faults:
                 if self._is_the_adapters(fault, self.new):
                     continue
-                fault, answer = self._least_shared_route(fault, undecided=triage is comparison.shared)
+                fault, answer = self._least_shared_sighting(fault, undecided=triage is comparison.shared)
                 if answer is not Answer.PASSES and comparison.hardly_runs(self.old):
                     continue
                 if answer is Answer.FAILS_ALIKE:
@@ -114,7 +119,7 @@ class FaultChanges:
 
     def fixed(self) -> Iterator[Change]:
         for fault in self.comparison.fixed.faults:
-            if self.hurry or not fault.known.confirmed or self._is_the_adapters(fault, self.old):
+            if self.hurry or not fault.reproducer.confirmed or self._is_the_adapters(fault, self.old):
                 continue
             if answer_of(self.new, fault, self.old, self.settings.shrink_seconds) is Answer.PASSES:
                 finding = self._written(fault, self.old, fully=False)
@@ -124,16 +129,16 @@ class FaultChanges:
         """Where nearly every call raises, the adapter does not fit that version. That is no bug of the library's."""
         return fault.failure.symptom == "error" and self.comparison.hardly_runs(side)
 
-    def _least_shared_route(self, fault: Fault, undecided: bool) -> tuple[Fault, Answer]:
-        """The old side has a fault only if it has it by every route."""
-        for route in fault.by_route(self.new.spec):
-            answer = self._old_answer(route, undecided)
+    def _least_shared_sighting(self, fault: Fault, undecided: bool) -> tuple[Fault, Answer]:
+        """The old side has a fault only if it shows it in every way that the new side did."""
+        for sighted in fault.by_sighting(self.new.spec):
+            answer = self._old_answer(sighted, undecided)
             if answer is not Answer.FAILS_ALIKE:
-                return route, answer
+                return sighted, answer
         return fault, Answer.FAILS_ALIKE
 
     def _old_answer(self, fault: Fault, undecided: bool) -> Answer:
-        if not fault.known.confirmed and fault.known.step in self.comparison.failed_alike:
+        if not fault.reproducer.confirmed and fault.reproducer.step in self.comparison.failed_alike:
             return Answer.FAILS_ALIKE
         if self.hurry:
             return Answer.FAILS_ALIKE if undecided else Answer.PASSES
@@ -146,7 +151,9 @@ class FaultChanges:
 
     def _regression(self, fault: Fault, answer: Answer, earlier: list[Fault]) -> Iterator[Change]:
         triage = self.comparison.triage
-        if entry := next((each for each in triage.entries if each.suspects(fault.known.step, fault.failure)), None):
+        if entry := next(
+            (each for each in triage.entries if each.suspects(fault.reproducer.step, fault.failure)), None
+        ):
             triage.hits[entry.id] += 1
             return
         if not _is_another(fault, earlier):
@@ -161,15 +168,15 @@ class FaultChanges:
         if elsewhere:
             summary += " Your model was not seen to meet it."
         yield Change(
-            kind="new fault" if fault.known.confirmed else "not repeatable",
+            kind="new fault" if fault.reproducer.confirmed else "not repeatable",
             summary=summary,
             finding=finding.id,
             fails=not elsewhere,
-            entry=entry_for(finding, fault.routes or [finding.trigger]),
+            entry=entry_for(finding, fault.triggers or [finding.trigger]),
         )
 
     def _written(self, fault: Fault, side: Subject, fully: bool) -> Finding:
-        finding = write_up(fault, side, PROPERTIES, self.settings, hurry=self.hurry or not fully)
+        finding = write_up(fault, side, side.kind.properties, self.settings, hurry=self.hurry or not fully)
         if fully or finding.id not in self.findings:
             self.findings[finding.id] = finding
         return finding
@@ -177,14 +184,14 @@ class FaultChanges:
 
 def _is_another(fault: Fault, earlier: list[Fault]) -> bool:
     """One fault may be met both where the old side passes and where it does not. Another is added to `earlier`."""
-    if any(same_fault(each.identity, fault.identity) for each in earlier):
+    if any(each.is_same_as(fault) for each in earlier):
         return False
     earlier.append(fault)
     return True
 
 
 def _other_changes(comparison: Comparison) -> Iterator[Change]:
-    settings, backend = comparison.settings, comparison.new.target.name
+    settings, backend = comparison.settings, comparison.new.name
     ledger = read_ledgers(filter(None, [settings.ledger]))
 
     def regression(kind: str, what: str, example: str = "", matters: bool = True) -> Change:
@@ -212,9 +219,7 @@ def _other_changes(comparison: Comparison) -> Iterator[Change]:
 def _model_loses(comparison: Comparison, reason: str) -> bool:
     """Whether the case that showed the loss is still declined once it has the model's shapes."""
     step, workload = comparison.lost[reason], comparison.settings.workload
-    case = workload and step.property.adapt(
-        workload.pin(step.case.edit(batch=1, q_len=2, kv_len=2)), comparison.old.spec
-    )
+    case = workload and step.property.adapt(step.case.kind.as_the_model(workload, step.case), comparison.old.spec)
     if not case:
         return True
     return bool(comparison.new.refuses(case)) or comparison.new.attempt(step._replace(case=case)).status == "declined"

@@ -13,12 +13,11 @@ from typing import Any
 import pytest
 
 from attncheck import engine
+from attncheck.harness.data.findings import Report, Status
+from attncheck.harness.data.settings import Settings, read_settings
 from attncheck.harness.errors import UsageError
-from attncheck.harness.findings import Report, Status
-from attncheck.harness.settings import Settings, read_settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property
-from attncheck.properties import PROPERTIES
 from attncheck.reports import terminal
 from attncheck.reports.merge import merge
 from attncheck.reports.rendering import printable, reasons
@@ -50,7 +49,8 @@ class Shard(pytest.Collector):
         self.shown: set[str] = set()
 
     def collect(self) -> list[PropertyItem]:
-        return [PropertyItem.from_parent(self, name=each.name, checks=each) for each in PROPERTIES]
+        properties = engine.select(None, self.run.kinds[self.backend])
+        return [PropertyItem.from_parent(self, name=each.name, checks=each) for each in properties]
 
 
 class PropertyItem(pytest.Item):
@@ -96,6 +96,7 @@ class Session:
         self.journal = engine.journal_for(settings, findings_only=bool(self.worker))
         self.stack = contextlib.ExitStack()
         self.subjects: dict[str, Subject] = {}
+        self.kinds: dict[str, str] = self.worker["attncheck_kinds"] if self.worker else {}  # of each backend
         self.headers: list[str] = []
         self.reports: dict[str, Report] = {}
         self.expected: set[str] = set()
@@ -123,7 +124,8 @@ class Session:
             with _as_pytest_error():
                 subject = self._subject(name)
                 engine.known_findings(subject, self.settings)
-                self.headers.append(terminal.header(name, subject.description, subject.first_kernels(), self.settings))
+                self.kinds[name] = subject.spec.kind_name
+                self.headers.append(terminal.header(subject, self.settings))
 
     def pytest_report_header(self) -> list[str]:
         return self.headers
@@ -187,8 +189,9 @@ class Session:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        on_any_gpu = {name: s for name, s in self.subjects.items() if s.description.device == "cuda"}
-        node.workerinput["attncheck_gpus"] = {name: s.description.gpus for name, s in on_any_gpu.items()}
+        node.workerinput["attncheck_kinds"] = self.kinds
+        on_any_gpu = {name: s for name, s in self.subjects.items() if s.device == "cuda"}
+        node.workerinput["attncheck_gpus"] = {name: s.gpus for name, s in on_any_gpu.items()}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:

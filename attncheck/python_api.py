@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from attncheck.engine import Backend, examine, journal_for, opened, select, target_of
+from attncheck.harness.data.findings import Report, Status
+from attncheck.harness.data.settings import Settings, read_settings
 from attncheck.harness.errors import CannotImport, UsageError
-from attncheck.harness.findings import Report, Status
-from attncheck.harness.settings import Settings, read_settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property
 from attncheck.reports.terminal import summary_text
@@ -22,12 +22,12 @@ def check(backend: Backend, properties: Sequence[str | Property] | None = None, 
     Files are written only if `report` names a folder.
     """
     __tracebackhide__ = True
-    settings, chosen = read_settings(options), select(properties)
+    settings = read_settings(options)
     settings.report = settings.report if options.get("report") else None
     journal = journal_for(settings)
     journal.begin()
     with _opened_as_the_caller_has_it(backend, settings) as (subject, remarks):
-        report = examine(subject, chosen, settings, journal)
+        report = examine(subject, select(properties, subject.spec.kind_name), settings, journal)
     report.runs[0].remarks += remarks
     journal.finish(report)
     if report.status == Status.INTERRUPTED:
@@ -65,4 +65,4 @@ def _opened_as_the_caller_has_it(backend: Backend, settings: Settings) -> Iterat
 def _changed_here(subject: Subject, module: str) -> str | None:
     from attncheck.harness.worker.state import first_difference  # imports torch
 
-    return first_difference(subject.runner.ask("state", module))
+    return first_difference(subject.ask("state", module))

@@ -9,33 +9,36 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from attncheck import adapters, engine
-from attncheck.harness.call import GRADIENTS
+from attncheck.harness.data.findings import Finding, Status
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.errors import UsageError
 from attncheck.harness.faults.recording import Recording, find_saved, load
-from attncheck.harness.findings import Finding, Status
-from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Outcome, Step, Subject
+from attncheck.harness.subject import Subject
+from attncheck.harness.trial import BaseTrial, Step
 from attncheck.harness.worker.environments import interpreter_for
 from attncheck.reports.rendering import printable, versions
 
 Say = Callable[[str], object]
 
 
-def _outcome(subject: Subject, finding: Finding, recording: Recording) -> Outcome:
-    if reason := next(filter(None, (subject.refuses(call.case) for call in recording.calls)), None):
-        return Outcome("declined", reason)
+def _replayed(subject: Subject, finding: Finding, recording: Recording) -> BaseTrial:
+    step = Step(recording.as_property(finding.property), finding.case)
+    for call in recording.calls:
+        if reason := subject.refuses(call.case):
+            return subject.declined(step, reason)
     if subject.returned:
         subject.restart()
     # On its own backend, a finding in the gradients proves that there is a backward pass.
-    subject.differentiable |= finding.output in GRADIENTS and finding.backend == subject.target.name
-    outcome = subject.attempt(Step(recording.as_property(finding.property), finding.case))
-    # A bound too wide for the values still shows that a crash or a NaN is gone.
-    return Outcome("passed") if outcome.status == "unchecked" and outcome.ran_cleanly else outcome
+    subject.differentiable |= finding.output in subject.kind.gradients and finding.backend == subject.name
+    trial = subject.attempt(step)
+    if trial.ran_cleanly:  # a bound too wide for the values still shows that a crash or a NaN is gone
+        trial.status, trial.reason = "passed", ""
+    return trial
 
 
-def _describe(outcome: Outcome) -> str:
-    word = {"failed": "FAILS", "passed": "passes", "declined": "declined", "unchecked": "not checked"}[outcome.status]
-    return printable(f"{word}: {outcome.reason}" if outcome.reason else word)
+def _describe(trial: BaseTrial) -> str:
+    word = {"failed": "FAILS", "passed": "passes", "declined": "declined", "unchecked": "not checked"}[trial.status]
+    return printable(f"{word}: {trial.reason}" if trial.reason else word)
 
 
 def replay(paths: Sequence[Path], backend: str | None, side: str | None, settings: Settings, say: Say) -> Status:
@@ -44,12 +47,12 @@ def replay(paths: Sequence[Path], backend: str | None, side: str | None, setting
     statuses = []
     for name in dict.fromkeys(backend or _own_backend(finding) for finding, _ in saved):
         with engine.opened(engine.target_of(name, python), settings) as subject:
-            say(printable(f"{name}: {versions(subject.description.versions)} on {subject.description.device}"))
+            say(printable(f"{name}: {versions(subject.versions)} on {subject.device}"))
             for finding, recording in saved:
                 if backend or finding.backend == name:
-                    outcome = _outcome(subject, finding, recording)
-                    statuses.append(outcome.status)
-                    say(f"  {finding.id} {_describe(outcome)}\n    saved as: {printable(finding.diagnosis)}")
+                    trial = _replayed(subject, finding, recording)
+                    statuses.append(trial.status)
+                    say(f"  {finding.id} {_describe(trial)}\n    saved as: {printable(finding.diagnosis)}")
     if "failed" in statuses:
         return Status.FINDINGS
     if "passed" in statuses:
@@ -85,9 +88,9 @@ def bisect(path: Path, sides: Sequence[str], backend: str | None, settings: Sett
         if side not in fails:
             target = engine.target_of(backend or _own_backend(finding), interpreter_for(side, say))
             with engine.opened(target, settings, side) as subject:
-                outcome = _outcome(subject, finding, recording)
-                say(f"{side} ({versions(subject.description.versions)}) {_describe(outcome)}")
-            fails[side] = {"failed": True, "passed": False}.get(outcome.status)
+                trial = _replayed(subject, finding, recording)
+                say(f"{side} ({versions(subject.versions)}) {_describe(trial)}")
+            fails[side] = {"failed": True, "passed": False}.get(trial.status)
         return fails[side]
 
     # It may have been fixed again by the last, so the search needs a failing end first.

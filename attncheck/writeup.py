@@ -11,15 +11,13 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from attncheck.harness.call import Call
+from attncheck.harness.data.call import BaseCall
+from attncheck.harness.data.findings import Finding
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.errors import UsageError
-from attncheck.harness.faults.grids import grids_of
 from attncheck.harness.faults.investigation import Fault
-from attncheck.harness.faults.meeting import model_meets
 from attncheck.harness.faults.recording import Recording, basis_of, saved_files
-from attncheck.harness.findings import Finding
 from attncheck.harness.privacy import anonymous
-from attncheck.harness.settings import Settings
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property, reference
 from attncheck.harness.worker.source import is_installed
@@ -58,46 +56,51 @@ def _described(
     draft: Finding | None,
 ) -> tuple[Finding, Recording, list[int]]:
     """The finding without its files, its calls, and the backend's lines that its script needs."""
-    known, failure = fault.known, fault.failure
-    earlier: list[Call] = []
-    for step in () if hurry else known.before:
-        trial = subject.attempt(step).trial
-        earlier += trial.calls if trial else ()
+    reproducer, failure = fault.reproducer, fault.failure
+    earlier: list[BaseCall] = []
+    for step in () if hurry else reproducer.before:
+        trial = subject.attempt(step)
+        if trial.status != "declined":
+            earlier += trial.calls
     basis = basis_of(failure.claim, failure.calls[-1], subject.spec)
-    recording = Recording((*earlier, *failure.calls), failure.claim, known.tries, len(earlier), basis)
+    recording = Recording((*earlier, *failure.calls), failure.claim, reproducer.tries, len(earlier), basis)
 
     calls_on = not hurry and failure.symptom not in ("crash", "hang")
     traced = subject.execute(failure.calls[-1], trace=True) if calls_on else failure.result
     owner, also = _properties_broken(fault, properties)
-    name = draft.id if draft else _name(fault, subject.target.name)
-    description = subject.description
+    name = draft.id if draft else _name(fault, subject.name)
     finding = Finding(
         id=name,
-        backend=subject.target.name,
+        backend=subject.name,
+        kind=subject.spec.kind_name,
         property=owner,
         also=also,
         diagnosis=fault.diagnosis,
         cause=fault.explanation.cause if fault.explanation else None,
         trigger=fault.trigger,
-        other_triggers=not fault.has_one_route,
+        other_triggers=not fault.has_one_trigger,
         symptom=failure.symptom,
         output=failure.output,
         message=failure.message,
         identity=fault.identity,
-        case=known.case if known.case.steps else failure.calls[-1].case,
-        needs_property=None if known.step.property is reference else known.step.property.name,
-        tries=known.tries,
+        case=fault.case if fault.case.is_history else failure.calls[-1].case,
+        needs_property=None if reproducer.step.property is reference else reproducer.step.property.name,
+        tries=reproducer.tries,
         earlier_calls=len(earlier),
-        versions=description.versions,
-        device=f"{description.device} ({description.hardware})",
+        versions=subject.versions,
+        device=f"{subject.device} ({subject.hardware})",
         kernels=subject.kernel_names(traced.kernels),
-        grids=grids_of(subject, failure) if calls_on and not known.before and known.tries == 1 else [],
+        grids=subject.kind.grids(subject, failure)
+        if calls_on and not reproducer.before and reproducer.tries == 1
+        else [],
         repro=f"findings/{name}/repro.py",
         seconds_to_find=round(fault.seconds_to_find, 3),
         seconds_to_explain=round(fault.seconds_to_explain, 3),
     )
     if settings.workload and not hurry:
-        finding.meets_model = (draft and draft.meets_model) or model_meets(settings.workload, fault, subject)
+        finding.meets_model = (draft and draft.meets_model) or subject.kind.model_meets(
+            settings.workload, fault, subject
+        )
     # Only the branches that ran are shown, which is safe only if the script makes no other call.
     lines = traced.lines if len(recording.calls) == 1 and traced.status == "ok" else []
     return finding, recording, lines
@@ -105,8 +108,8 @@ def _described(
 
 def _repeating_seconds(fault: Fault, subject: Subject) -> float:
     """What a script needs for its earlier calls, and to repeat a fault that fires only sometimes."""
-    calls = 2 * fault.known.tries + len(fault.known.before)
-    return 3 * calls * subject.pace.estimate(fault.known.case)
+    calls = 2 * fault.reproducer.tries + len(fault.reproducer.before)
+    return 3 * calls * subject.pace.estimate(fault.case)
 
 
 def _properties_broken(fault: Fault, properties: Sequence[Property]) -> tuple[str, list[str]]:
@@ -122,7 +125,7 @@ def _properties_broken(fault: Fault, properties: Sequence[Property]) -> tuple[st
 
 def _name(fault: Fault, backend: str) -> str:
     name = re.sub(r"\W+", "-", backend, flags=re.ASCII).strip("-")[-40:]
-    digest = hashlib.sha256(f"{backend} {fault.known.case} {fault.failure.symptom}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{backend} {fault.case} {fault.failure.symptom}".encode()).hexdigest()
     return f"{name}-{digest[:8]}"
 
 
@@ -133,19 +136,19 @@ def _library(subject: Subject, lines: list[int], settings: Settings) -> Library:
         code = f"from {module} import {function.partition('.')[0]} as attention"
         code = f"sys.path += [{', '.join(_import_paths(module, settings))}]\n{code}"
         function = ".".join(["attention", *function.split(".")[1:]])
-        if subject.description.setup_at:
-            code += f"\n{function}{subject.description.setup_at}.setup()"
+        if subject.setup_at:
+            code += f"\n{function}{subject.setup_at}.setup()"
     else:
         code, function = _source(subject, lines)
         if not code:
             code, function = "from your_module import attention  # the backend has no source to show", "attention"
     hang_seconds = min(settings.timeout, math.ceil(subject.pace.patience))
-    return Library(code, function, subject.spec, subject.description.device, hang_seconds)
+    return Library(code, function, subject.spec, subject.device, hang_seconds)
 
 
 def _source(subject: Subject, lines: list[int]) -> tuple[str, str]:
     try:
-        code, function = subject.runner.ask("source", lines)
+        code, function = subject.ask("source", lines)
     except UsageError:  # the backend no longer loads, which must not cost the finding
         return "", ""
     return code, function

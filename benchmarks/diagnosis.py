@@ -17,10 +17,10 @@ from common import ROOT, part_of
 
 import zoo
 from attncheck import writeup
-from attncheck.harness.faults.trigger import family
-from attncheck.harness.search import Search
-from attncheck.harness.settings import Settings
-from attncheck.properties import PROPERTIES
+from attncheck.harness.data.settings import Settings
+from attncheck.harness.search.loop import Search
+from attncheck.kernels.diagnosis.traits import family
+from attncheck.kernels.properties import PROPERTIES
 from attncheck.reports.script import STILL_THERE
 from harnessing import Backends
 
@@ -72,7 +72,7 @@ def main(seed, python, part, names):
             faults = search.triage.faults
             checks = {"caught": bool(faults), "one finding": len(faults) == 1}
             if faults:
-                first, case = faults[0], faults[0].known.case
+                first, case = faults[0], faults[0].case
                 cause = first.explanation and first.explanation.cause
                 traits = {LABELS.get(trait, trait) for trait in family(first.trigger or {})}
                 traits |= {"append"} if case.rotary else set()
@@ -84,7 +84,7 @@ def main(seed, python, part, names):
                 totals["cause named"] += bool(cause)
                 if python:
                     started = time.monotonic()
-                    finding = writeup.write_up(first, subject, PROPERTIES, settings, hurry=not first.known.before)
+                    finding = writeup.write_up(first, subject, PROPERTIES, settings, hurry=not first.reproducer.before)
                     checks["script fails"] = shows_the_bug(finding, python)
                     seconds.append(first.seconds_to_explain + time.monotonic() - started)
                     checks["script passes on the twin"] = run_script(finding, python, fixed=True).returncode == 0
@@ -92,7 +92,7 @@ def main(seed, python, part, names):
             if missed := [check for check, held in checks.items() if not held]:
                 print(f"{name} {label.cause} {label.needs} {label.keys}: NOT {missed}")
                 for fault in faults:
-                    print(f"    {fault.diagnosis}\n      {fault.known.case}", flush=True)
+                    print(f"    {fault.diagnosis}\n      {fault.case}", flush=True)
     print(f"of {len(names)}:", dict(totals))
     if seconds:
         print(f"median from first sight to written finding: {statistics.median(seconds):.2f} s")

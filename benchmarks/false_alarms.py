@@ -23,7 +23,7 @@ def main(steps, seed, part):
             run, faults = search.summary(), search.triage.faults
             print(f"{name}: {run.checked} checked, {len(faults)} false alarms, peak {run.peak}", flush=True)
             for fault in faults:
-                print(f"    {fault.diagnosis}\n    {fault.known.case}\n    {fault.failure.message}")
+                print(f"    {fault.diagnosis}\n    {fault.case}\n    {fault.failure.message}")
             alarms += len(faults)
     sys.exit(bool(alarms))
 

@@ -16,9 +16,9 @@ import torch
 from common import part_of
 
 import zoo
-from attncheck.harness.search import Search
-from attncheck.harness.settings import Settings
-from attncheck.properties import PROPERTIES
+from attncheck.harness.data.settings import Settings
+from attncheck.harness.search.loop import Search
+from attncheck.kernels.properties import PROPERTIES
 from harnessing import Backends, CountedSearch, first_failure
 from peers import RECIPES
 from zoo.serving_kernel import ServingKernel

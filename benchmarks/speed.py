@@ -70,7 +70,7 @@ def small_cases() -> None:
         regular, inside, started = [each for each in search.properties if each.weight], 0.0, time.monotonic()
         for index in range(2000):
             outcome = search.take(search.schedule.next(regular[index % len(regular)]))
-            inside += sum(result.seconds for result in outcome.trial.results) if outcome and outcome.trial else 0
+            inside += sum(result.seconds for result in outcome.results) if outcome else 0
         print(f"harness cost for a small case: {(time.monotonic() - started - inside) / 2:.2f} ms")
 
 

@@ -4,11 +4,14 @@ import contextlib
 import os
 
 from attncheck import engine
-from attncheck.harness.search import Search
-from attncheck.harness.settings import Settings
+from attncheck.harness.data.settings import Settings
+from attncheck.harness.data.spec import declared, parameters_of
+from attncheck.harness.search.loop import Search
 from attncheck.harness.subject import Subject
-from attncheck.harness.worker.runner import Target
-from attncheck.properties import PROPERTIES
+from attncheck.harness.worker.processes import Target
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.properties import PROPERTIES
+from attncheck.kernels.signature import read_spec
 
 
 class Backends(contextlib.ExitStack):
@@ -16,13 +19,16 @@ class Backends(contextlib.ExitStack):
 
     def __enter__(self):
         settings = Settings(device=os.environ.get("ZOO_DEVICE", "cpu"))
-        self.runner = self.enter_context(engine.opened(Target("plain", "zoo:plain"), settings)).runner
+        self.process = self.enter_context(engine.opened(Target("plain", "zoo:plain"), settings)).process
         return self
 
     def __call__(self, name, timeout=60):
-        self.runner.restart()
-        self.runner.target = engine.target_of(name)
-        return Subject(self.runner.target, self.runner, timeout)
+        return Subject(engine.target_of(name), self.process, timeout)
+
+
+def spec_of(function, name="backend"):
+    """What a run would make of a function's declarations and signature, with no worker."""
+    return read_spec(declared(function)[0] or Spec(), parameters_of(function, name), name, "")
 
 
 class CountedSearch(Search):

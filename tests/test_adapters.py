@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from attncheck import adapters, engine
-from attncheck.harness.case import Case
-from attncheck.harness.contract import read_spec
-from attncheck.harness.generation.build import build
-from attncheck.harness.settings import Settings
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.worker.source import standalone_source
-from harnessing import CountedSearch
+from attncheck.kernels.case import Case
+from attncheck.kernels.generation.build import build
+from harnessing import CountedSearch, spec_of
 
 interpreted, libraries = pytest.mark.interpreted, pytest.mark.libraries
 
@@ -39,7 +38,7 @@ def test_the_real_library_shows_nothing_but_its_known_findings(backends, name, s
     subject = backends(name)
     search = CountedSearch(subject, steps, entries=engine.known_findings(subject, Settings()))
     search.run()
-    assert [(fault.diagnosis, str(fault.known.case)) for fault in search.triage.faults] == []
+    assert [(fault.diagnosis, str(fault.case)) for fault in search.triage.faults] == []
     assert search.stale == set()
     assert search.problem() is None
     idle = {
@@ -95,6 +94,6 @@ def test_a_release_of_transformers_that_the_adapter_does_not_fit_gives_no_verdic
 def test_each_adapter_is_a_backend_whose_source_stands_alone(name):
     module, _, attribute = adapters.locate(name).partition(":")
     function = getattr(importlib.import_module(module), attribute)
-    code, entry = standalone_source(function, read_spec(function, name).setup)
+    code, entry = standalone_source(function, spec_of(function, name).setup)
     assert "attncheck" not in code and f"def {entry}(" in code
     compile(code, name, "exec")

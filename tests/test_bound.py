@@ -5,15 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from attncheck.harness.case import Case
-from attncheck.harness.contract import Spec
-from attncheck.harness.generation.build import build
-from attncheck.harness.oracle.bound import Arithmetic, backward_bound, forward_bound
-from attncheck.harness.oracle.problem import unfold
-from attncheck.harness.oracle.reference import backward, forward
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
-from attncheck.properties.masking import hidden_key_isolation
+from attncheck.harness.trial import Step, reference
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.generation.build import build
+from attncheck.kernels.oracle.bound import Arithmetic, backward_bound, forward_bound
+from attncheck.kernels.oracle.problem import unfold
+from attncheck.kernels.oracle.reference import backward, forward
+from attncheck.kernels.properties.masking import hidden_key_isolation
 
 # The search found both. They fail, at 1.4 and 4.2 times the bound, if their term is taken out.
 CAPPED = Case(
@@ -32,7 +31,7 @@ def test_an_underflow_that_is_scaled_up_afterwards_is_within_the_bound(backends,
     outcome = backends(f"zoo:{kernel}").attempt(Step(reference, case))
     assert outcome.status == "passed", outcome.reason
     # A case far inside the bound would not show that the term is needed, or that it is narrow.
-    assert outcome.trial.peak > 0.25
+    assert outcome.peak > 0.25
 
 
 def test_a_weight_that_a_vector_exp_flushes_just_above_the_smallest_normal_is_within_the_bound(backends):

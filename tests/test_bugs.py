@@ -12,15 +12,15 @@ from torch.nn.functional import scaled_dot_product_attention
 from attncheck import adapters, engine
 from attncheck.adapters import xformers
 from attncheck.adapters.mha import mha
-from attncheck.harness.call import Call, Tensor
-from attncheck.harness.case import Case
+from attncheck.harness.data.call import Tensor
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.faults.ledger import read_ledgers
-from attncheck.harness.generation.strategies import EVERY_FEATURE
-from attncheck.harness.oracle.expected import expect
-from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import by_name
-from attncheck.properties import PROPERTIES
+from attncheck.harness.trial import Step, by_name
+from attncheck.kernels.call import Call
+from attncheck.kernels.case import Case
+from attncheck.kernels.generation.strategies import EVERY_FEATURE
+from attncheck.kernels.oracle.expected import expect
+from attncheck.kernels.properties import PROPERTIES
 from harnessing import CountedSearch
 
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ import attncheck
 import samples
 import zoo
 from attncheck import adapters
-from attncheck.harness.contract import read_spec
+from harnessing import spec_of
 
 
 def check(function, **options):
@@ -83,8 +83,8 @@ def test_declarations_are_found_on_a_class_on_forward_and_under_a_partial():
         forward = bshd(Plain.forward)
 
     placements = [OnForward(), bshd(type("OnClass", (Plain,), {}))(), functools.partial(bshd(samples.top_left))]
-    assert {(spec.layout, *spec.keywords) for spec in (read_spec(f, "f") for f in placements)} == {("bshd", "causal")}
-    assert read_spec(Plain(), "f").layout == "bhsd"
+    assert {(spec.layout, *spec.keywords) for spec in (spec_of(f, "f") for f in placements)} == {("bshd", "causal")}
+    assert spec_of(Plain(), "f").layout == "bhsd"
 
 
 def test_parameters_that_are_never_passed_are_named():
@@ -121,7 +121,7 @@ def test_a_bad_declaration_is_named(declaration, words):
 @pytest.mark.parametrize("function", [lambda q, k: q, lambda *args: 0, lambda q, k, v, heads: q, torch.nn.Linear, 3])
 def test_a_signature_that_cannot_be_called_is_a_usage_error(function):
     with pytest.raises(attncheck.UsageError):
-        read_spec(function, "mine:attention")
+        spec_of(function, "mine:attention")
 
 
 def test_another_package_adds_a_backend_through_an_entry_point(tmp_path, monkeypatch):

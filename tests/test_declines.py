@@ -6,13 +6,11 @@ import torch
 import attncheck
 import unlucky
 from attncheck import engine
-from attncheck.harness.case import Case
-from attncheck.harness.contract import read_spec
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.faults.ledger import Entry
-from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
-from harnessing import CountedSearch, faults_in, first_failure
+from attncheck.harness.trial import Step, reference
+from attncheck.kernels.case import Case
+from harnessing import CountedSearch, faults_in, first_failure, spec_of
 
 
 def searched(subject, steps=150, **options):
@@ -116,7 +114,7 @@ def test_a_passing_gradients_case_has_judged_a_gradient(backends):
     def watched(step):
         outcome = attempt(step)
         if outcome.status == "passed":
-            judged.append({f"d{name}" for name in step.case.grads} & set(outcome.trial.expected().ranges))
+            judged.append({f"d{name}" for name in step.case.grads} & set(outcome.expected().ranges))
         return outcome
 
     search.attempt = watched
@@ -130,7 +128,7 @@ def test_a_replay_of_a_gradient_finding_fails_while_the_output_is_detached(shell
 
 
 def test_a_catch_all_beside_named_features_is_allowed_and_shown():
-    spec = read_spec(lambda q, k, v, causal=False, **rest: q, "mine")
+    spec = spec_of(lambda q, k, v, causal=False, **rest: q, "mine")
     assert (spec.keywords, spec.left_alone) == ({"causal"}, ("**rest",))
 
 

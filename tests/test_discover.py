@@ -2,8 +2,8 @@ import pytest
 
 import samples
 import zoo
-from attncheck.harness.contract import Spec
-from attncheck.harness.discovery import Discovery, decorator_text
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.discovery import Discovery, decorator_text
 
 
 @pytest.mark.parametrize(

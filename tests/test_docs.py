@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from attncheck.harness.case import PLAIN
-from attncheck.harness.contract import DECLARATIONS, KEYWORDS
-from attncheck.properties import PROPERTIES
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import DECLARATIONS
+from attncheck.kernels.features import KEYWORDS
+from attncheck.kernels.properties import PROPERTIES
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -17,6 +18,8 @@ def test_every_property_is_listed_with_its_own_reason_and_under_what_it_adds():
         assert f"| `{each.name}` | {each.why_it_holds} |" in sections["Notes" if each.note else adds]
 
 
-@pytest.mark.parametrize(("page", "names"), [("properties.md", PLAIN), ("own-backend.md", (*DECLARATIONS, *KEYWORDS))])
+@pytest.mark.parametrize(
+    ("page", "names"), [("properties.md", Case.plain()), ("own-backend.md", (*DECLARATIONS, *KEYWORDS))]
+)
 def test_every_name_that_users_type_is_in_the_manual(page, names):
     assert set(names) <= set(re.findall(r"`(\w+)", (DOCS / page).read_text()))

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from attncheck import UsageError, engine
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.faults.recording import load
-from attncheck.harness.settings import Settings
-from attncheck.properties import PROPERTIES
+from attncheck.kernels.properties import PROPERTIES
 from attncheck.reports.folder import read_report
 from attncheck.writeup import write_up
 from harnessing import faults_in

@@ -10,22 +10,22 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from attncheck.adapters import flash, flash4, sdpa, torch_packed, xformers
-from attncheck.harness.case import Case
-from attncheck.harness.contract import read_spec
-from attncheck.harness.generation.build import build
-from attncheck.harness.generation.limits import fit
-from attncheck.harness.generation.strategies import cases
-from attncheck.harness.oracle.problem import unfold
-from attncheck.harness.worker.conventions import present
+from attncheck.kernels.case import Case
+from attncheck.kernels.conventions import present
+from attncheck.kernels.generation.build import build
+from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.strategies import cases
+from attncheck.kernels.oracle.problem import unfold
+from harnessing import spec_of
 
 
 def cases_for(adapter):
-    return cases(read_spec(adapter, "adapter"), largest=3000)
+    return cases(spec_of(adapter, "adapter"), largest=3000)
 
 
 def call_without_data(adapter, case, device="meta"):
     """Meta and fake tensors run a library's Python checks and shape functions, and no kernel."""
-    spec = read_spec(adapter, "adapter")
+    spec = spec_of(adapter, "adapter")
     request = present(build(case, spec), spec)
     tensors = {
         name: torch.tensor(x.values)
@@ -91,7 +91,7 @@ def test_flash4_compiles_our_calls_for_an_h100(monkeypatch, changes):
     flash4._import_flash4()
     case = Case(batch=2, q_heads=4, kv_heads=2, q_len=3, kv_len=131, head_dim=16, dtype="bfloat16").edit(**changes)
     with FakeTensorMode():
-        call_without_data(flash4.flash4, fit(case, read_spec(flash4.flash4, "flash4")), "cuda")
+        call_without_data(flash4.flash4, fit(case, spec_of(flash4.flash4, "flash4")), "cuda")
 
 
 @pytest.mark.interpreted
@@ -117,6 +117,6 @@ def test_the_xformers_mask_that_we_choose_hides_the_contracts_keys(kind, lengths
             case = case.edit(kv_len=8, kv_lens=(keys[0],))
     except NotImplementedError:
         return
-    spec = read_spec(xformers.dispatched, "xformers")
+    spec = spec_of(xformers.dispatched, "xformers")
     visible = unfold(build(case, spec), spec).visible[0, 0]
     np.testing.assert_array_equal(True if mask is None else mask.materialize(visible.shape).isfinite(), visible)

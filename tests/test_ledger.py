@@ -34,7 +34,7 @@ def search_with(subject, entries):
 def test_a_known_finding_is_shown_and_the_search_goes_on_to_the_next(backends, entries):
     (known,), (fault,) = search_with(backends("samples:two_faults"), entries())
     assert known.hits and not known.stale
-    assert fault.known.case.kv_len == 129
+    assert fault.case.kv_len == 129
 
 
 def test_an_entry_with_another_symptom_hides_nothing(backends, entries):
@@ -58,10 +58,11 @@ def test_an_entry_that_stops_failing_is_reported(backends, entries):
 
 
 def test_an_entry_applies_to_its_backends_and_versions_only(backends, entries):
-    description = backends("zoo:plain").description
-    assert entries()[0].applies("mine", description)
-    assert not entries()[0].applies("other", description)
-    assert not entries(ENTRY.replace(">=2.3", "<2.3"))[0].applies("mine", description)
+    subject = backends("zoo:plain")
+    ours = ENTRY.replace('"mine"', '"zoo:plain"')
+    assert entries(ours)[0].applies(subject)
+    assert not entries()[0].applies(subject)
+    assert not entries(ours.replace(">=2.3", "<2.3"))[0].applies(subject)
 
 
 def test_a_users_entry_for_one_property_still_needs_no_condition(entries):

@@ -15,12 +15,11 @@ import pytest
 
 from attncheck import engine
 from attncheck.harness import privacy
-from attncheck.harness.case import Case
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.faults.triage import Triage
-from attncheck.harness.settings import Settings
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
-from attncheck.properties import PROPERTIES
+from attncheck.harness.trial import Step, reference
+from attncheck.kernels.case import Case
+from attncheck.kernels.properties import PROPERTIES
 from attncheck.reports.folder import read_report
 from attncheck.writeup import write_up
 
@@ -126,15 +125,15 @@ def test_a_users_name_is_taken_out_of_a_backends_words(monkeypatch):
 def test_after_a_finding_no_call_waits_out_the_timeout(backends, monkeypatch, name):
     """The waits are counted, and cut short."""
     subject, waits = backends(f"unlucky:{name}", timeout=3600), []
-    execute = subject.runner.execute
+    execute = subject.process.execute
 
-    def counted(request, timeout):
+    def counted(request, timeout, meanwhile=None):
         result = execute(request, min(timeout, 1.0))
         if result.status == "hang":
             waits.append(timeout)
         return result
 
-    monkeypatch.setattr(subject.runner, "execute", counted)
+    monkeypatch.setattr(subject.process, "execute", counted)
     monkeypatch.setattr(subject.pace.__class__, "patience", 2.0)
     settings = Settings(report=None, profile="quick", time=60, timeout=3600)
     first = [Step(reference, Case(q_len=2, kv_len=3, causal=True)), Step(reference, Case(kv_len=80))]
@@ -184,7 +183,7 @@ def test_a_finding_is_written_before_the_model_is_asked_about(backends, tmp_path
     def killed(*_):
         raise SystemExit
 
-    monkeypatch.setattr("attncheck.writeup.model_meets", killed)
+    monkeypatch.setattr("attncheck.kernels.kind.KIND.model_meets", killed)
     settings = Settings(report=tmp_path, workload={"q_heads": 2, "head_dim": 8})
     with pytest.raises(SystemExit):
         engine.examine(backends("samples:top_left"), PROPERTIES, settings, engine.journal_for(settings))
@@ -194,7 +193,7 @@ def test_a_finding_is_written_before_the_model_is_asked_about(backends, tmp_path
 def test_asking_whether_a_long_context_model_meets_a_finding_keeps_to_2_gb(backends):
     subject = backends("samples:wrong_past_100_000_keys")
     step = Step(reference, Case(kv_len=131_072, logits="rising", values="one_hot", head_dim=4))
-    fault = Triage(subject, (), 30).settle(step, subject.attempt(step).failure)
+    fault = Triage(subject, (), 30).settle(step, subject.attempt(step).failure).culprit
     settings = Settings(workload={"q_heads": 32, "kv_heads": 8, "head_dim": 128, "max_len": 131_072})
     tracemalloc.start()
     try:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from attncheck.harness.trial import Trial, by_name, reference
-from attncheck.properties import PROPERTIES
+from attncheck.harness.trial import BaseTrial, by_name, reference
+from attncheck.kernels.properties import PROPERTIES
 from harnessing import CountedSearch, first_failure
 
 STEPS = 400
@@ -92,7 +92,7 @@ def test_its_body_catches_a_kernel_that_a_plain_run_of_its_cases_passes(backends
 def test_one_that_only_chooses_cases_catches_its_kind_of_fault_with_no_claim_or_call_of_its_own(
     backends, monkeypatch, name, kernel
 ):
-    monkeypatch.delattr(Trial, "claim")
+    monkeypatch.delattr(BaseTrial, "claim")
     failure = first_failure(CountedSearch(backends(f"zoo:{kernel}"), STEPS, [by_name(PROPERTIES, name)]))
     assert failure and len(failure.calls) == 1
 

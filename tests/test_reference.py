@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from attncheck.harness.call import Call, Tensor
-from attncheck.harness.case import CACHE_FIELDS, Case
-from attncheck.harness.generation.build import build
-from attncheck.harness.generation.limits import fit
-from attncheck.harness.generation.strategies import EVERY_FEATURE, cases
-from attncheck.harness.oracle.expected import ANY_FINITE, expect
+from attncheck.harness.data.call import Tensor
+from attncheck.kernels.call import Call
+from attncheck.kernels.case import CACHE_FIELDS, Case
+from attncheck.kernels.generation.build import build
+from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.strategies import EVERY_FEATURE, cases
+from attncheck.kernels.oracle.expected import ANY_FINITE, expect
 
 
 def solve(q, k, v, dout=None, **options):

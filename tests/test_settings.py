@@ -4,8 +4,8 @@ import pytest
 
 import attncheck
 from attncheck import UsageError
-from attncheck.harness.generation.workload import Workload, from_config
-from attncheck.harness.settings import read_settings
+from attncheck.harness.data.settings import read_settings
+from attncheck.harness.data.workload import Workload, from_config
 from harnessing import CountedSearch, first_failure
 
 GEMMA_2 = {

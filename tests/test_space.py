@@ -6,20 +6,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attncheck.harness.case import Case
-from attncheck.harness.contract import KEYWORDS, Spec
-from attncheck.harness.dtypes import rounded
-from attncheck.harness.generation.build import build
-from attncheck.harness.generation.cost import CEILING, cost
-from attncheck.harness.generation.engine_life import lives
-from attncheck.harness.generation.limits import fit
-from attncheck.harness.generation.schedule import Schedule
-from attncheck.harness.generation.strategies import EVERY_FEATURE, cases
-from attncheck.harness.oracle.geometry import has_empty_rows
+from attncheck.harness.data.dtypes import rounded
+from attncheck.harness.search.schedule import Schedule
 from attncheck.harness.trial import reference
-from attncheck.harness.worker.conventions import present
 from attncheck.harness.worker.executor import Executor
-from attncheck.properties import PROPERTIES
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.conventions import present
+from attncheck.kernels.features import KEYWORDS
+from attncheck.kernels.generation.build import build
+from attncheck.kernels.generation.cost import CEILING, cost
+from attncheck.kernels.generation.engine_life import lives
+from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.strategies import EVERY_FEATURE, cases
+from attncheck.kernels.oracle.geometry import has_empty_rows
+from attncheck.kernels.properties import PROPERTIES
 
 specs = st.builds(
     Spec,
@@ -78,8 +79,8 @@ def test_rounding_agrees_with_torch(numbers, dtype):
 @pytest.mark.parametrize("limits", [{"equal_lengths": True}, {"length_multiple": 128}, {"head_dims": (256,)}])
 def test_limits_that_round_sizes_up_never_make_a_case_huge(limits):
     schedule = Schedule([reference], Spec(**limits), "a")
-    assert max(cost(schedule.next().case) for _ in range(3000)) <= CEILING
-    assert max(cost(schedule.next(reference).case) for _ in range(1000)) <= CEILING / 10
+    assert max(cost(schedule.next().step.case) for _ in range(3000)) <= CEILING
+    assert max(cost(schedule.small_turn(reference).step.case) for _ in range(1000)) <= CEILING / 10
 
 
 def test_a_seed_fixes_the_sequence_of_cases():

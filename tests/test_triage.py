@@ -2,11 +2,10 @@ import pytest
 
 import zoo
 from attncheck import engine
-from attncheck.harness.case import Case
+from attncheck.harness.data.trigger import Between
 from attncheck.harness.faults.triage import Triage
-from attncheck.harness.faults.trigger import Between
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
+from attncheck.harness.trial import Step, reference
+from attncheck.kernels.case import Case
 from harnessing import CountedSearch, faults_in
 
 
@@ -46,7 +45,7 @@ def first_fault(subject, steps=4000):
 def test_a_known_mistake_is_named_once(backends, name):
     (fault,) = faults_in(backends(f"zoo:{name}"), 500)
     assert fault.explanation.cause == zoo.FAULTS[name].cause
-    assert fault.known.case.kv_len <= (zoo.FAULTS[name].keys or 2)
+    assert fault.case.kv_len <= (zoo.FAULTS[name].keys or 2)
 
 
 def test_top_left_causal_breaks_many_properties_and_is_one_finding(backends):
@@ -56,7 +55,7 @@ def test_top_left_causal_breaks_many_properties_and_is_one_finding(backends):
 
 
 def test_two_faults_are_two_findings_and_an_unknown_one_is_given_no_cause(backends):
-    ignored, scaled = sorted(faults_in(backends("samples:two_faults"), 800), key=lambda f: f.known.case.kv_len)
+    ignored, scaled = sorted(faults_in(backends("samples:two_faults"), 800), key=lambda f: f.case.kv_len)
     assert ignored.explanation.sentence == "`softcap` is ignored"
     assert scaled.explanation is None
     assert scaled.trigger == {"kv_len": Between(at_least=129), "dtype": ["float16"]}
@@ -67,13 +66,13 @@ def test_a_fault_at_one_window_size_names_that_size(backends):
 
 
 def test_a_fault_that_needs_a_late_maximum_shrinks_to_its_tile(backends):
-    assert first_fault(backends("zoo:output_not_rescaled_for_new_maximum")).known.case.kv_len == 129
+    assert first_fault(backends("zoo:output_not_rescaled_for_new_maximum")).case.kv_len == 129
 
 
 def test_a_fault_that_needs_two_equal_sizes_shrinks_both(backends):
     subject, case = backends("zoo:axes_of_q_guessed_from_their_sizes"), Case(kv_len=2, q_layout="transposed")
     step = Step(reference, case.edit(kv_heads=14, q_len=14))
-    assert Triage(subject, (), 30).settle(step, subject.attempt(step).failure).known.case.q_len == 2
+    assert Triage(subject, (), 30).settle(step, subject.attempt(step).failure).culprit.case.q_len == 2
 
 
 def test_a_fault_seen_under_one_mask_pattern_is_not_called_a_dropped_key(backends):
@@ -84,7 +83,7 @@ def test_a_segfault_is_shrunk_to_its_threshold_and_the_search_goes_on(backends):
     search = CountedSearch(backends("samples:segfaults_past_70_keys"), 300)
     search.run()
     (fault,) = search.triage.faults
-    assert (fault.failure.symptom, fault.known.case.kv_len, fault.known.case.q_len) == ("crash", 71, 1)
+    assert (fault.failure.symptom, fault.case.kv_len, fault.case.q_len) == ("crash", 71, 1)
     assert "SIGSEGV" in fault.diagnosis
     assert search.summary().checked > 100
 
@@ -94,12 +93,12 @@ def test_a_trigger_names_nothing_that_only_came_with_the_queries(backends):
     assert fault.trigger == {"causal": True, "q_len": Between(at_least=4)}
 
 
-def test_a_fault_with_two_routes_claims_neither_as_the_only_one(backends):
+def test_a_fault_with_two_triggers_claims_neither_as_the_only_one(backends):
     subject = backends("zoo:head_index_wraps_at_256")
     triage = Triage(subject, (), 30)
     for kv_heads in (257, 1):
         step = Step(reference, Case(q_heads=257, kv_heads=kv_heads, kv_len=2))
-        fault = triage.settle(step, subject.attempt(step).failure)
+        fault = triage.settle(step, subject.attempt(step).failure).culprit
         assert ("only with 257" in fault.diagnosis) == (kv_heads == 257)
     assert len(triage.faults) == 1
 
@@ -114,7 +113,7 @@ def test_a_hang_is_a_finding_and_is_not_met_again(backends):
     search = CountedSearch(backends("samples:hangs_with_a_window", timeout=2), 200)
     search.run()
     (fault,) = search.triage.faults
-    assert (fault.failure.symptom, fault.known.case.kv_len, fault.trigger) == ("hang", 1, {"window": True})
+    assert (fault.failure.symptom, fault.case.kv_len, fault.trigger) == ("hang", 1, {"window": True})
     assert sum(tally.failed for tally in search.tallies.values()) == 1
 
 
@@ -126,24 +125,24 @@ def test_a_kill_that_does_not_repeat_is_no_fault_and_is_shown(backends):
 
 def test_a_worker_that_keeps_growing_is_replaced(backends):
     subject = backends("samples:keeps_memory")
-    first = subject.runner.child
+    first = subject.process.child
     assert faults_in(subject, 1600) == []
-    assert subject.runner.child != first
+    assert subject.process.child != first
 
 
 def test_a_fault_that_fires_one_call_in_three_shrinks(backends):
     fault = first_fault(backends("zoo:last_row_lost_one_call_in_three"))
-    assert fault.known.tries > 1
-    assert fault.known.case.kv_len <= 2
+    assert fault.reproducer.tries > 1
+    assert fault.case.kv_len <= 2
 
 
 def test_a_fault_that_needs_an_earlier_call_keeps_just_that_call(backends):
     fault = first_fault(backends("zoo:scale_cached_by_shape"))
-    assert len(fault.known.before) == 1
-    assert fault.known.case.kv_len <= 2
+    assert len(fault.reproducer.before) == 1
+    assert fault.case.kv_len <= 2
 
 
 def test_an_engines_life_shrinks_to_a_few_steps(backends):
     life = engine.select(["serving_life"])
     (fault,) = faults_in(backends("samples:remembers_block_tables"), 200, life, stop_at_first=True)
-    assert len(fault.known.case.steps) == 2
+    assert len(fault.case.steps) == 2

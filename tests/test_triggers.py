@@ -2,16 +2,15 @@
 
 import pytest
 
-from attncheck.harness.case import Case
 from attncheck.harness.faults.triage import Triage
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
+from attncheck.harness.trial import Step, reference
+from attncheck.kernels.case import Case
 from harnessing import faults_in
 
 
 def settled(subject, case, seconds=30):
     step = Step(reference, case)
-    return Triage(subject, (), seconds).settle(step, subject.attempt(step).failure)
+    return Triage(subject, (), seconds).settle(step, subject.attempt(step).failure).culprit
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -2,9 +2,8 @@ import pytest
 
 import zoo
 from attncheck import engine
-from attncheck.harness.case import Case
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
+from attncheck.harness.trial import Step, reference
+from attncheck.kernels.case import Case
 from harnessing import CountedSearch, first_failure
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.harness.contract import backend
-from attncheck.harness.generation.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.harness.data.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.kernels.contract import backend
 
 
 def flash(

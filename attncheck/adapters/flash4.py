@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from attncheck.harness.contract import backend
-from attncheck.harness.generation.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.harness.data.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.kernels.contract import backend
 
 
 def _import_flash4() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.harness.contract import backend
+from attncheck.kernels.contract import backend
 
 
 @backend(

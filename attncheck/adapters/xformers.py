@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.harness.contract import backend
+from attncheck.kernels.contract import backend
 
 Window = tuple[int | None, int | None] | None
 

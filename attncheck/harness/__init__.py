@@ -1,1 +1,1 @@
-"""Cases, the backend contract, the reference, the worker and the search. Imports no other part."""
+"""The core: it searches, shrinks and sorts failures for any kind of subject, and knows no q, k or v."""

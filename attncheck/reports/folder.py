@@ -3,11 +3,11 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
+from attncheck.harness.data.findings import Finding, Report, Status
+from attncheck.harness.data.trigger import in_words
 from attncheck.harness.errors import UsageError
-from attncheck.harness.faults.isolate import in_words
 from attncheck.harness.faults.recording import read_versioned
 from attncheck.harness.files import validated, write_atomically
-from attncheck.harness.findings import Finding, Report, Status
 from attncheck.reports.rendering import printable, reasons, render, verdict
 from attncheck.reports.terminal import finding_text
 
@@ -48,7 +48,7 @@ def _script(finding: Finding) -> str:
 
 
 def issue_markdown(finding: Finding) -> str:
-    trigger = in_words(finding.trigger, only=not finding.other_triggers)
+    trigger = in_words(finding.trigger, finding.kind, only=not finding.other_triggers)
     context = {"script": _script(finding), "trigger": trigger[:1].upper() + trigger[1:]}
     return render("issue.md.jinja", finding=finding, **context)
 

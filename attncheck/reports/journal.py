@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+from attncheck.harness.data.findings import Finding, Report, Status
 from attncheck.harness.errors import UsageError
-from attncheck.harness.findings import Finding, Report, Status
 from attncheck.reports.folder import summary_markdown, write_finding, write_report, write_views
 
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from attncheck.harness.data.findings import Finding, Reach, Report, Run, Tally
+from attncheck.harness.data.identity import same_fault
 from attncheck.harness.errors import UsageError
-from attncheck.harness.faults.identity import same_fault
-from attncheck.harness.findings import Finding, Reach, Report, Run, Tally
 
 
 def merge(reports: Sequence[Report]) -> Report:
@@ -39,7 +39,7 @@ def missing_shards(report: Report) -> list[str]:
 
 
 def _same_fault(a: Finding, b: Finding) -> bool:
-    return a.backend == b.backend and same_fault(a.fault(), b.fault())
+    return a.backend == b.backend and same_fault(a.fault(), b.fault(), a.kind)
 
 
 def _joined(a: Run, b: Run) -> Run:

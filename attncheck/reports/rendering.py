@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, select_autoescape
 
-from attncheck.harness.findings import Finding, Grid, Report, Run, Status, Tally
+from attncheck.harness.data.findings import Finding, Grid, Report, Run, Status, Tally
 
 
 def printable(text: object) -> str:

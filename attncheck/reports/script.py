@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attncheck.harness.call import Argument, Call
-from attncheck.harness.contract import Spec
-from attncheck.harness.dtypes import Array, rounded
+from attncheck.harness.data.call import Argument, BaseCall, Request
+from attncheck.harness.data.dtypes import Array, rounded
+from attncheck.harness.data.findings import Finding
+from attncheck.harness.data.layouts import place
+from attncheck.harness.data.spec import BaseSpec
 from attncheck.harness.faults.recording import Recording
-from attncheck.harness.findings import Finding
-from attncheck.harness.generation.layouts import place
-from attncheck.harness.measures import MEASURES
-from attncheck.harness.worker.conventions import FOLLOW_LAYOUT, present
 from attncheck.harness.worker.source import standalone_source
 from attncheck.reports.rendering import render
 
@@ -35,7 +33,7 @@ class Library(NamedTuple):
 
     code: str
     function: str
-    spec: Spec
+    spec: BaseSpec
     device: str
     hang_seconds: float  # a call that takes longer has hung
 
@@ -67,30 +65,32 @@ class _Writer:
         self.helpers.add("strided")
         return f"strided({text}, {strides}, {offset}, {f'{buffer!r}' if shared else None}, {size})"
 
-    def call(self, call: Call, index: int) -> dict[str, Any]:
-        request = present(call, self.library.spec)
+    def call(self, call: BaseCall, index: int) -> dict[str, Any]:
+        request = call.case.kind.present(call, self.library.spec)
         owners = [argument.buffer for argument in request.arguments.values()]
         tensors = {
             name: self.tensor(argument, f"{name}{index}", owners.count(argument.buffer) > 1)
             + (".requires_grad_()" if name in request.grads else "")
             for name, argument in request.arguments.items()
         }
-        keywords = [f"{name}={name}" for name in tensors if name not in ("q", "k", "v", "dout")]
+        keywords = [f"{name}={name}" for name in tensors if name not in (*request.inputs, "dout")]
 
         def arguments(inputs: str, options: dict[str, Any]) -> str:
             return ", ".join([inputs, *keywords, *(f"{name}={value!r}" for name, value in options.items())])
 
-        returned = ["out", *(["lse"] * bool(request.options.get("return_lse")))]
-        outputs = {name: name for name in (*returned, *request.written)}
+        outputs = {name: name for name in (*request.outputs, *request.written)}
         outputs |= {f"d{name}": f"gradient({name})" for name in request.grads}
         if request.grads:
             self.helpers.add("gradient")
         return {
             "tensors": tensors,
-            "returned": ", ".join(returned),
-            "arguments": arguments("q, k, v", request.options),
+            "inputs": request.inputs,
+            "returned": ", ".join(request.outputs),
+            "shapes": {name: _shape_returned(name, call, request) for name in request.outputs},
+            "swapped": request.swapped,
+            "arguments": arguments(", ".join(request.inputs), request.options),
             "mode": request.mode,
-            "seed": request.seed if request.options.get("dropout_p") else None,
+            "seed": request.seed if request.is_random else None,
             "backward": bool(request.grads),
             "between": request.between is not None and arguments("*others", request.between),
             "refilled": request.refilled,
@@ -99,8 +99,15 @@ class _Writer:
         }
 
 
+def _shape_returned(name: str, call: BaseCall, request: Request) -> list[int]:
+    shape = list(call.case.kind.shape_of(name, call))
+    if name in request.swapped:
+        shape[1], shape[2] = shape[2], shape[1]
+    return shape
+
+
 def script_files(finding: Finding, recording: Recording, library: Library) -> dict[str, bytes]:
-    writer, claim, last = _Writer(library), recording.claim, recording.calls[-1]
+    writer, claim = _Writer(library), recording.claim
     calls = [writer.call(call, index) for index, call in enumerate(recording.calls)]
     check: dict[str, Any] = {}
     if claim:
@@ -112,15 +119,12 @@ def script_files(finding: Finding, recording: Recording, library: Library) -> di
             "says": repr(f"{STILL_THERE}: {claim.says}"),
             "expected": writer.values(claim.expected, "float64", "expected"),
             "allowed": writer.values(allowed, "float64", "allowed"),
-            "measure": None if simple else standalone_source(MEASURES[claim.measure]),
+            "measure": None if simple else standalone_source(library.spec.kind.measures[claim.measure]),
             "arguments": {
                 name: f"{writer.values(array, np.asarray(array).dtype.name, name)}.numpy()"
                 for name, array in claim.arguments.items()
             },
         }
-    rows = last["q"].shape[:3]
-    shape = [*rows, last["v"].shape[3]]
-    swaps = library.spec.layout == "bshd"
     text = render(
         "repro.py.jinja",
         finding=finding,
@@ -129,9 +133,6 @@ def script_files(finding: Finding, recording: Recording, library: Library) -> di
         check=check,
         helpers=writer.helpers,
         has_data=bool(writer.arrays),
-        swapped=FOLLOW_LAYOUT if swaps else (),
-        shape=[shape[0], shape[2], shape[1], shape[3]] if swaps else shape,
-        lse_shape=list(rows) if last.options.get("return_lse") else None,
         tries=recording.tries,
         gone=GONE,
         there=STILL_THERE,

@@ -5,18 +5,20 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from attncheck.harness.contract import Description
-from attncheck.harness.findings import Finding, Gate, Report, Run
-from attncheck.harness.settings import Settings
+from attncheck.harness.data.findings import Finding, Gate, Report, Run
+from attncheck.harness.data.settings import Settings
+from attncheck.harness.subject import Subject
 from attncheck.reports.rendering import advice, code_lines, grid_lines, printable, verdict, versions
 
 MOST_REASONS = 12
 
 
-def header(name: str, description: Description, kernels: list[str], settings: Settings) -> str:
-    kernel = f"; kernel: {', '.join(kernels)}" if kernels else ""
-    where = f"{description.device} ({description.hardware})"
-    return printable(f"attncheck {name}: {versions(description.versions)} on {where}; seed {settings.seed}{kernel}")
+def header(subject: Subject, settings: Settings) -> str:
+    text = f"attncheck {subject.name}: {versions(subject.versions)} on {subject.device} ({subject.hardware})"
+    text += f"; seed {settings.seed}"
+    if kernels := subject.first_kernels():
+        text += f"; kernel: {', '.join(kernels)}"
+    return printable(text)
 
 
 def finding_text(finding: Finding, folder: Path | None) -> str:

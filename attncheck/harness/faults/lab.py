@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from attncheck.harness.case import Case
-from attncheck.harness.evidence import Failure
-from attncheck.harness.faults.trigger import MILD_LOGITS
-from attncheck.harness.generation.cost import LARGEST_COST, cost
-from attncheck.harness.subject import Bench, Outcome, Step
-from attncheck.harness.trial import reference
+from attncheck.harness.data.case import BaseCase
+from attncheck.harness.data.evidence import Failure
+from attncheck.harness.subject import Bench
+from attncheck.harness.trial import BaseTrial, Step, reference
 
 MOST_TRIES = 10_000
+LARGEST_COST = 12_000_000  # for one experiment: about a gigabyte of reference
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Reproducer:
     confirmed: bool = True
 
     @property
-    def case(self) -> Case:
+    def case(self) -> BaseCase:
         return self.step.case
 
     @property
@@ -40,7 +39,7 @@ class Experiment(NamedTuple):
     """One that neither failed nor passed shows nothing: it was declined, met another fault, or had no time."""
 
     failed: Reproducer | None = None
-    passed: Outcome | None = None
+    passed: BaseTrial | None = None
     declined: bool = False
 
 
@@ -63,66 +62,67 @@ class Lab:
     def out_of_time(self) -> bool:
         return time.monotonic() > self.deadline
 
-    def outcome(self, known: Reproducer) -> Outcome:
-        if known.before or known.fresh:
+    def attempt(self, reproducer: Reproducer) -> BaseTrial:
+        if reproducer.before or reproducer.fresh:
             self.subject.restart()
-        for step in known.before:
+        for step in reproducer.before:
             self.subject.attempt(step)
-        outcome = self.subject.attempt(known.step)
-        for _ in range(known.tries - 1):
-            if not outcome.ran_cleanly:
+        trial = self.subject.attempt(reproducer.step)
+        for _ in range(reproducer.tries - 1):
+            if not trial.ran_cleanly:
                 break
             if self.out_of_time:
-                return Outcome("unchecked", "out of time")
-            outcome = self.subject.attempt(known.step, outcome.trial)
-        return outcome
+                trial.withdraw("out of time")
+                break
+            trial = self.subject.attempt(reproducer.step, trial)
+        return trial
 
-    def retry(self, known: Reproducer) -> Reproducer | None:
+    def retry(self, reproducer: Reproducer) -> Reproducer | None:
         """The reproducer with its new failure, if it fails in the same way."""
-        return self._failed_alike(known, self.outcome(known))
+        return self._failed_alike(reproducer, self.attempt(reproducer))
 
-    def _failed_alike(self, known: Reproducer, outcome: Outcome) -> Reproducer | None:
-        failure = outcome.failure
-        if failure and failure.kind == known.failure.kind and not self.is_other(known.step, failure):
-            return replace(known, failure=failure)
+    def _failed_alike(self, reproducer: Reproducer, trial: BaseTrial) -> Reproducer | None:
+        failure = trial.failure
+        if failure and failure.manner == reproducer.failure.manner and not self.is_other(reproducer.step, failure):
+            return replace(reproducer, failure=failure)
         return None
 
-    def moved(self, known: Reproducer, case: Case) -> Reproducer | None:
+    def moved(self, reproducer: Reproducer, case: BaseCase) -> Reproducer | None:
         """The same experiment on another case, if there is one. Earlier calls follow the change."""
-        adapted = known.step.property.adapt(case, self.spec)
-        if adapted is None or cost(adapted) > max(LARGEST_COST, cost(known.case)):
+        adapted = reproducer.step.property.adapt(case, self.spec)
+        if adapted is None or case.kind.cost(adapted) > max(LARGEST_COST, case.kind.cost(reproducer.case)):
             return None
-        old = vars(known.case)
+        old = vars(reproducer.case)
         changes = {name: value for name, value in vars(adapted).items() if value != old[name]}
         before = []
-        for earlier, its_case in known.before:
+        for earlier, its_case in reproducer.before:
             shared = {name: value for name, value in changes.items() if getattr(its_case, name) == old[name]}
             before.append(Step(earlier, earlier.adapt(its_case.edit(**shared), self.spec) or its_case))
-        return replace(known, step=Step(known.step.property, adapted), before=tuple(before))
+        return replace(reproducer, step=Step(reproducer.step.property, adapted), before=tuple(before))
 
-    def fails_near(self, known: Reproducer, case: Case, seeds: int = 2) -> Reproducer | None:
-        return self.experiment(known, case, seeds).failed
+    def fails_near(self, reproducer: Reproducer, case: BaseCase, seeds: int = 2) -> Reproducer | None:
+        return self.experiment(reproducer, case, seeds).failed
 
-    def experiment(self, known: Reproducer, case: Case, seeds: int = 2) -> Experiment:
+    def experiment(self, reproducer: Reproducer, case: BaseCase, seeds: int = 2) -> Experiment:
         """Tries a case, and other values for it: on a small case, one draw can miss by luck."""
-        lucky = known.failure.claim is not None and not known.before
-        outcomes = []
-        for variant in _other_values(case, seeds) if lucky else [case]:
-            moved = self.moved(known, variant)
+        cases = [case]
+        if reproducer.failure.claim is not None and not reproducer.before:
+            cases += case.kind.with_other_values(case, seeds)
+        trials = []
+        for each in cases:
+            moved = self.moved(reproducer, each)
             if self.out_of_time:
                 return Experiment()
             if moved:
-                outcomes.append(self.outcome(moved))
-                if found := self._failed_alike(moved, outcomes[-1]):
+                trials.append(self.attempt(moved))
+                if found := self._failed_alike(moved, trials[-1]):
                     return Experiment(failed=found)
-        if any(outcome.failure for outcome in outcomes):
+        if any(trial.failure for trial in trials):
             return Experiment()
-        # Only a wrong number needs a narrow bound to show.
-        needs_bound = known.failure.symptom == "wrong"
-        passed = [each for each in outcomes if each.status == "passed" or (each.ran_cleanly and not needs_bound)]
-        if passed:
-            return Experiment(passed=passed[0])
-        return Experiment(declined=any(outcome.status == "declined" for outcome in outcomes))
+        for trial in trials:
+            if trial.clears(reproducer.failure):
+                return Experiment(passed=trial)
+        return Experiment(declined=any(trial.status == "declined" for trial in trials))
 
     def stabilise(self, step: Step, failure: Failure, history: Sequence[Step]) -> Reproducer:
         """The simplest way to repeat a failure in a fresh process."""
@@ -134,7 +134,8 @@ class Lab:
         if found := self._repeated(general, 12):
             return found
         before = tuple(Step(reference, case) for case in earlier if case)
-        if before and not step.case.steps and (found := self.retry(replace(general, before=before))):
+        # The calls of a case that is itself a history are made from its own state, which their cases do not hold.
+        if before and not step.case.is_history and (found := self.retry(replace(general, before=before))):
             return self._fewer_before(found)
         if general.step != step and (found := self._repeated(own, 12)):
             return found
@@ -145,19 +146,18 @@ class Lab:
             count *= 4 if count * 4 < 2 * len(history) else 2
         return replace(own, confirmed=False)
 
-    def repeat_rare(self, known: Reproducer) -> Reproducer:
+    def repeat_rare(self, reproducer: Reproducer) -> Reproducer:
         """For what `stabilise` could not repeat: as many more tries as there is time for."""
-        return self._repeated(replace(known, confirmed=True), MOST_TRIES // 5) or known
+        return self._repeated(replace(reproducer, confirmed=True), MOST_TRIES // 5) or reproducer
 
-    def _repeated(self, known: Reproducer, most: int) -> Reproducer | None:
+    def _repeated(self, reproducer: Reproducer, most: int) -> Reproducer | None:
         self.subject.restart()
         failures, trial = [], None
         for count in range(1, most + 1):
-            outcome = self.subject.attempt(known.step, trial)
-            trial = outcome.trial
-            if found := self._failed_alike(known, outcome):
+            trial = self.subject.attempt(reproducer.step, trial)
+            if found := self._failed_alike(reproducer, trial):
                 failures.append(found)
-            steady = len(failures) == count >= (6 if known.failure.claim else 2)
+            steady = len(failures) == count >= (6 if reproducer.failure.claim else 2)
             if steady or self.out_of_time or (len(failures) > 3 and count >= 12):
                 break
         if not failures:
@@ -165,22 +165,13 @@ class Lab:
         # Five mean gaps miss a fault less than once in a hundred.
         return replace(failures[0], tries=1 if len(failures) == count else 5 * count // len(failures))
 
-    def _fewer_before(self, known: Reproducer) -> Reproducer:
-        size = len(known.before) // 2
+    def _fewer_before(self, reproducer: Reproducer) -> Reproducer:
+        size = len(reproducer.before) // 2
         while size and not self.out_of_time:
             start = 0
-            while start < len(known.before) and not self.out_of_time:
-                fewer = known.before[:start] + known.before[start + size :]
-                found = self.retry(replace(known, before=fewer)) if fewer else None
-                known, start = found or known, start + (0 if found else size)
-            size = min(size, len(known.before)) // 2
-        return known
-
-
-def _other_values(case: Case, seeds: int) -> Iterator[Case]:
-    yield case
-    if case.logits in MILD_LOGITS and (case.logits, case.values) != ("zero", "one_hot"):
-        yield case.edit(logits="zero", values="one_hot", seed=0)
-    for seed in range(seeds):
-        plain = case.without("values", "logits") if seed % 2 and case.logits in MILD_LOGITS else case
-        yield plain.edit(seed=case.seed + 1 + seed)
+            while start < len(reproducer.before) and not self.out_of_time:
+                fewer = reproducer.before[:start] + reproducer.before[start + size :]
+                found = self.retry(replace(reproducer, before=fewer)) if fewer else None
+                reproducer, start = found or reproducer, start + (0 if found else size)
+            size = min(size, len(reproducer.before)) // 2
+        return reproducer

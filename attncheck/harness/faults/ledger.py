@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import tomli
 import tomli_w
 from packaging.specifiers import SpecifierSet
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
 
-from attncheck.harness.case import Case
-from attncheck.harness.contract import Description, Spec
+from attncheck.harness.data.case import BaseCase
+from attncheck.harness.data.evidence import Failure, Symptom
+from attncheck.harness.data.findings import Finding
+from attncheck.harness.data.kinds import DEFAULT_KIND, kind_named
+from attncheck.harness.data.spec import BaseSpec
+from attncheck.harness.data.stored_case import as_toml, read_case
+from attncheck.harness.data.trigger import Trigger, fires, holds, removed
 from attncheck.harness.errors import suggest
-from attncheck.harness.evidence import Failure, Symptom
-from attncheck.harness.faults.trigger import TRAITS, Trigger, fires, holds, removed
 from attncheck.harness.files import plain_keys, read_document, validated
-from attncheck.harness.findings import CheckedCase, Finding
-from attncheck.harness.subject import Step
-from attncheck.harness.trial import reference
+from attncheck.harness.subject import Subject
+from attncheck.harness.trial import Property, Step, by_name, reference
 
 
 class Entry(BaseModel):
@@ -29,6 +31,7 @@ class Entry(BaseModel):
     id: str
     summary: str
     backends: list[str]
+    kind: str = DEFAULT_KIND
     versions: dict[str, str] = {}
     devices: list[str] = []
     when: Trigger
@@ -38,7 +41,7 @@ class Entry(BaseModel):
     outputs: list[str] = []
     message: str = ""
     avoid: bool = False  # the bug corrupts memory, so the search must keep off its trigger
-    witness: CheckedCase | None = None  # without one, nobody is told when the bug is gone
+    witness: Any = None  # a case; without one, nobody is told when the bug is gone
 
     @model_validator(mode="before")
     @classmethod
@@ -55,11 +58,19 @@ class Entry(BaseModel):
             SpecifierSet(specifier)
         return versions
 
+    @field_validator("witness")
+    @classmethod
+    def _of_its_kind(cls, witness: Any, info: ValidationInfo) -> BaseCase | None:
+        if witness is None:
+            return None
+        return read_case(witness, info.data.get("kind", DEFAULT_KIND), info.data.get("property", ""))
+
     @model_validator(mode="after")
     def _names_traits(self) -> Entry:
+        names = kind_named(self.kind).condition_names
         for name in self.when:
-            if name not in TRAITS:
-                raise ValueError(f"`when` has no trait {name!r}. {suggest(name, TRAITS)}")
+            if name not in names:
+                raise ValueError(f"`when` has no trait {name!r}. {suggest(name, names)}")
         if not self.when and self.property == reference.name:
             raise ValueError("`when` needs a condition, or the entry would hide every other fault too")
         if not set(self.remove) <= set(self.when):
@@ -70,16 +81,24 @@ class Entry(BaseModel):
     def removal(self) -> Trigger:
         return {name: self.when[name] for name in self.remove or list(self.when)[:1]}
 
-    def applies(self, backend: str, description: Description) -> bool:
-        versions = description.versions
-        return (
-            backend in self.backends
-            and (not self.devices or description.device.partition(":")[0] in self.devices)
-            and all(
-                package in versions and SpecifierSet(specifier).contains(versions[package], prereleases=True)
-                for package, specifier in self.versions.items()
-            )
-        )
+    def applies(self, subject: Subject) -> bool:
+        if subject.spec.kind_name != self.kind or not {subject.name, subject.name.lower()} & set(self.backends):
+            return False
+        if self.devices and subject.device_type not in self.devices:
+            return False
+        for package, specifier in self.versions.items():
+            version = subject.versions.get(package)
+            if version is None or not SpecifierSet(specifier).contains(version, prereleases=True):
+                return False
+        return True
+
+    def witness_step(self, properties: Sequence[Property], spec: BaseSpec) -> Step | None:
+        """None without a witness, or if its property is not selected or cannot take it."""
+        chosen = by_name(properties, self.property)
+        if chosen is None or self.witness is None:
+            return None
+        case = chosen.adapt(self.witness, spec)
+        return Step(chosen, case) if case else None
 
     def suspects(self, step: Step, failure: Failure) -> bool:
         """Trigger and symptom agree. It is a match only once the control passes too."""
@@ -91,7 +110,7 @@ class Entry(BaseModel):
             and fires(self.when, failure.case)
         )
 
-    def control(self, step: Step, failure: Failure, spec: Spec) -> Step | None:
+    def control(self, step: Step, failure: Failure, spec: BaseSpec) -> Step | None:
         """The same case with the trigger removed."""
         if self.property != reference.name and not self.when:
             return without_trigger({}, Step(reference, step.case), failure.case, spec)
@@ -103,9 +122,10 @@ def one_for_each_id(entries: Iterable[Entry]) -> list[Entry]:
     return list({entry.id: entry for entry in entries}.values())
 
 
-def without_trigger(conditions: Trigger, step: Step, failing: Case, spec: Spec) -> Step | None:
+def without_trigger(conditions: Trigger, step: Step, failing: BaseCase, spec: BaseSpec) -> Step | None:
     """A step on which none of the conditions holds: the same property if it allows that, else the general one."""
-    attempts = [(step.property, step.case)] if step.case.edit(empty_rows=failing.empty_rows) == failing else []
+    observed = {name: getattr(failing, name) for name in failing.kind.observed_fields}
+    attempts = [(step.property, step.case)] if step.case.edit(**observed) == failing else []
     for chosen, case in (*attempts, (reference, failing)):
         for name, condition in conditions.items():
             case = removed(name, condition, case, spec)
@@ -138,25 +158,24 @@ def read_ledgers(paths: Iterable[Path]) -> Ledger:
     )
 
 
-def entry_for(finding: Finding, routes: Iterable[Trigger]) -> str:
+def entry_for(finding: Finding, triggers: Iterable[Trigger]) -> str:
     """A finding as the text of ledger entries, one for each trigger that was seen to lead to it."""
-    witness = finding.case.brief()
-    if finding.case.window:
-        witness["window"] = ["none" if side is None else side for side in finding.case.window]
+    witness = as_toml(finding.case, finding.needs_property or "")
     texts: dict[str, None] = {}
-    for route in (route for route in routes if route or finding.needs_property):
-        # How a row came to be empty does not matter.
-        when = {"empty_rows": True} if "empty_rows" in route else route
-        when = when | {
-            name: route[name] for name in ("grads", "return_lse") if name in route and finding.output != "out"
-        }
+    for trigger in triggers:
+        if not trigger and not finding.needs_property:
+            continue
+        when = kind_named(finding.kind).ledger_conditions(trigger, finding.output)
         fields = {
             "id": finding.id,
             "summary": finding.diagnosis,
             "backends": [finding.backend],
             "symptoms": ["wrong", "nan"] if finding.symptom in ("wrong", "nan") else [finding.symptom],
-            **({"property": finding.needs_property} if finding.needs_property else {}),
         }
+        if finding.kind != DEFAULT_KIND:
+            fields["kind"] = finding.kind
+        if finding.needs_property:
+            fields["property"] = finding.needs_property
         tables = {"when": TypeAdapter(Trigger).dump_python(when, exclude_none=True)}
         tables |= {"witness": witness} if fires(when, finding.case) else {}
         texts["[[known]]\n" + "".join(f"{key} = {_inline(value)}\n" for key, value in (fields | tables).items())] = None

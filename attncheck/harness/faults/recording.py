@@ -2,50 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import json
 import zipfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, create_model
 
-from attncheck.harness.call import GRADIENTS, Call, Tensor
-from attncheck.harness.case import MAX_ELEMENTS, Case, Dtype, Layout, Storage
-from attncheck.harness.contract import Spec
-from attncheck.harness.dtypes import Array, carrier
+from attncheck.harness.data.call import BaseCall, Tensor
+from attncheck.harness.data.case import MAX_ELEMENTS, BaseCase, Dtype, Layout, SomeCase, Storage
+from attncheck.harness.data.dtypes import Array, carrier
+from attncheck.harness.data.evidence import Claim, Declined
+from attncheck.harness.data.findings import Finding, Record, Report
+from attncheck.harness.data.kinds import DEFAULT_KIND, KINDS, kind_named
+from attncheck.harness.data.spec import BaseSpec
+from attncheck.harness.data.stored_case import read_case
 from attncheck.harness.errors import UsageError
-from attncheck.harness.evidence import Claim, Declined
 from attncheck.harness.files import read_document, validated
-from attncheck.harness.findings import CheckedCase, Finding, Record, Report
-from attncheck.harness.measures import MEASURES, NAN_MEASURES
-from attncheck.harness.oracle.expected import expect
-from attncheck.harness.trial import Property, Trial
+from attncheck.harness.trial import BaseTrial, Property
 
 FORMAT = 1
-TensorName = Literal[
-    "q", "k", "v", "dout", "mask", "bias", "kv_lens", "key_mask", "alibi_slopes", "sinks", "cu_seqlens",
-    "cu_seqlens_k", "kv_starts", "cache_rows", "block_table", "k_new", "v_new", "rotary_cos", "rotary_sin",
-    "k_scale", "v_scale",
-]  # fmt: skip
+TensorForm = tuple[Dtype | Storage | Literal["bool", "int32"], Layout]
 
 
 @dataclass(frozen=True, eq=False)
 class Recorded(Property):
     """A property that makes fixed calls, and so fits no case but its own."""
 
-    case: Case | None = None
+    case: BaseCase | None = None
 
-    def adapt(self, case: Case, spec: Spec) -> Case | None:
+    def adapt(self, case: SomeCase, spec: BaseSpec) -> SomeCase | None:
         return case if case == self.case else None
 
 
 @dataclass(frozen=True)
 class Recording:
-    calls: tuple[Call, ...]  # the last one fails
+    calls: tuple[BaseCall, ...]  # the last one fails
     claim: Claim | None
     tries: int = 1
     earlier: int = 0  # how many of the calls only set the scene
@@ -54,70 +51,57 @@ class Recording:
     def as_property(self, name: str) -> Property:
         """Makes the same calls again, on any backend, and judges them by that backend's declarations."""
 
-        def replay(t: Trial) -> None:
-            special = self.claim if self.claim and self.claim.says else None
-            if special and self.basis != basis_of(special, self.calls[-1], t.spec):
+        def replay(t: BaseTrial) -> None:
+            own_claim = self.claim if self.claim and self.claim.says else None
+            if own_claim and self.basis != basis_of(own_claim, self.calls[-1], t.spec):
                 raise Declined("its expected values hold for another alignment or arithmetic than this backend's")
             for call in self.calls[: self.earlier]:
                 t.rehearse(call)
             for _ in range(self.tries):
                 for call in self.calls[self.earlier :]:
-                    result = t.run(call, judge=not special)
-                if self.claim and self.claim.output in GRADIENTS:
+                    result = t.run(call, judge=not own_claim)
+                if self.claim and self.claim.output in t.case.kind.gradients:
                     t.require_gradients(result)
-                if special:
-                    what = (special.expected, special.allowed, special.output, special.measure)
-                    t.claim(special.says, *what, **special.arguments)
+                if own_claim:
+                    what = (own_claim.expected, own_claim.allowed, own_claim.output, own_claim.measure)
+                    t.claim(own_claim.says, *what, **own_claim.arguments)
 
         return Recorded(replay, alias=name, case=self.calls[-1].case)
 
 
-def basis_of(claim: Claim | None, call: Call, spec: Spec) -> str:
+def basis_of(claim: Claim | None, call: BaseCall, spec: BaseSpec) -> str:
     """Agreement with the reference is worked out anew for each backend, but other claims are stored."""
-    if claim is None or not claim.says:
-        return ""
-    names = ["causal"] * any(name in call for name in ("causal", "window", "alibi_slopes"))
-    names += ["float32_scores", "tf32", "half_merges", "approximate"] * (claim.measure not in NAN_MEASURES)
-    return " ".join(f"{name}={getattr(spec, name)}" for name in names)
+    return spec.kind.basis_of(claim.measure, call, spec) if claim and claim.says else ""
 
 
-class _Options(Record):
-    causal: bool | None = None
-    scale: float | None = None
-    window: tuple[int | None, int | None] | None = None
-    softcap: float | None = Field(default=None, gt=0)
-    dropout_p: float | None = Field(default=None, ge=0, lt=1)
-    return_lse: bool | None = None
-    rotary_interleaved: bool | None = None
+@functools.cache
+def _saved_model(kind_name: str) -> Any:
+    """The form of a finding.json. Its tensors and options are those of the kind's features."""
+    kind: Any = kind_named(kind_name)
+    literal: Any = Literal
+    options = {name: type_ for feature in kind.features for name, type_ in feature.options.items()}
+    tensors = (*kind.inputs, "dout", *(name for feature in kind.features for name in feature.tensors))
 
+    def model(name: str, **fields: Any) -> Any:
+        return create_model(name, __base__=Record, **fields)
 
-class _SavedCall(Record):
-    case: CheckedCase
-    tensors: dict[TensorName, tuple[Dtype | Storage | Literal["bool", "int32"], Layout]]
-    options: _Options
-    sampled_rows: bool
-
-
-class _SavedClaim(Record):
-    output: Literal["out", "lse", "dq", "dk", "dv", "dbias", "k", "v"]
-    measure: str
-    arguments: list[str]
-    says: str
-    basis: str
-
-    @field_validator("measure")
-    @classmethod
-    def _is_known(cls, name: str) -> str:
-        if name not in MEASURES:
-            raise ValueError(f"must be one of {', '.join(MEASURES)}")
-        return name
-
-
-class _Saved(Record):
-    format: Literal[1]
-    finding: Finding
-    calls: list[_SavedCall] = Field(min_length=1)
-    claim: _SavedClaim | None
+    call = model(
+        "SavedCall",
+        case=(Annotated[Any, AfterValidator(lambda case: read_case(case, kind_name))], ...),
+        tensors=(dict[literal[tensors], TensorForm], ...),
+        options=(model("Options", **{name: (type_ | None, None) for name, type_ in options.items()}), ...),
+        sampled_rows=(bool, ...),
+    )
+    claim = model(
+        "SavedClaim",
+        output=(literal[kind.outputs], ...),
+        measure=(literal[tuple(kind.measures)], ...),
+        arguments=(list[str], ...),
+        says=(str, ...),
+        basis=(str, ...),
+    )
+    calls = (list[call], Field(min_length=1))  # type: ignore[valid-type]
+    return model("Saved", format=(Literal[1], ...), finding=(Finding, ...), calls=calls, claim=(claim | None, ...))
 
 
 def saved_files(finding: Finding, recording: Recording) -> dict[str, bytes]:
@@ -125,18 +109,20 @@ def saved_files(finding: Finding, recording: Recording) -> dict[str, bytes]:
     calls, claim = [], None
     for index, call in enumerate(recording.calls):
         arrays |= {f"{index}.{name}": tensor.values for name, tensor in call.tensors.items()}
-        arrays |= {} if call.rows is None else {f"{index}.rows": call.rows}
-        tensors: Any = {name: tensor[1:] for name, tensor in call.tensors.items()}
-        options = _Options(**call.options)
-        calls.append(_SavedCall(case=call.case, tensors=tensors, options=options, sampled_rows=call.rows is not None))
+        if call.rows is not None:
+            arrays[f"{index}.rows"] = call.rows
+        forms = {name: (tensor.dtype, tensor.layout) for name, tensor in call.tensors.items()}
+        calls.append(
+            {"case": call.case, "tensors": forms, "options": call.options, "sampled_rows": call.rows is not None}
+        )
     if held := recording.claim:
         arrays |= {"expected": held.expected, "allowed": held.allowed}
         arrays |= {f"claim.{name}": array for name, array in held.arguments.items()}
         fields = {"output": held.output, "measure": held.measure, "says": held.says, "basis": recording.basis}
-        claim = _SavedClaim.model_validate(fields | {"arguments": list(held.arguments)})
+        claim = {**fields, "arguments": list(held.arguments)}
     archive = io.BytesIO()
     np.savez_compressed(archive, **arrays)
-    document = _Saved(format=1, finding=finding, calls=calls, claim=claim).model_dump_json(indent=1)
+    document = _saved_model(finding.kind)(format=1, finding=finding, calls=calls, claim=claim).model_dump_json(indent=1)
     return {"finding.json": document.encode(), "tensors.npz": archive.getvalue()}
 
 
@@ -149,7 +135,8 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def load(path: Path) -> tuple[Finding, Recording]:
-    saved = validated(_Saved, read_versioned(path), path)
+    document = read_versioned(path)
+    saved = validated(_saved_model(_kind_name_in(document)), document, path)
     archive = path.with_name("tensors.npz")
     arrays = _read_arrays(archive)
     try:
@@ -158,7 +145,8 @@ def load(path: Path) -> tuple[Finding, Recording]:
         if held := saved.claim:
             arguments = {name: arrays[f"claim.{name}"] for name in held.arguments}
             claim = Claim(held.output, arrays["expected"], arrays["allowed"], held.measure, arguments, held.says)
-            if set(arguments) != set(MEASURES[held.measure].__annotations__) - {"results", "name", "return"}:
+            measure = kind_named(saved.finding.kind).measures[held.measure]
+            if set(arguments) != set(measure.__annotations__) - {"results", "name", "return"}:
                 raise ValueError(f"claim.arguments are not those of {held.measure}")
     except KeyError as error:
         raise UsageError(f"{archive}: has no array {error}, which {path.name} names") from None
@@ -168,6 +156,13 @@ def load(path: Path) -> tuple[Finding, Recording]:
         raise UsageError(f"{path}: finding.earlier_calls must be less than the number of calls")
     basis = saved.claim.basis if saved.claim else ""
     return saved.finding, Recording(calls, claim, saved.finding.tries, saved.finding.earlier_calls, basis)
+
+
+def _kind_name_in(document: dict[str, Any]) -> str:
+    """If the document has no valid one, validation says so."""
+    finding = document.get("finding")
+    name = str(finding.get("kind")) if isinstance(finding, dict) else ""
+    return name if name in KINDS else DEFAULT_KIND
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:
@@ -187,31 +182,19 @@ def _read_arrays(path: Path) -> dict[str, Array]:
         raise UsageError(f"{path}: cannot be read: {error}") from None
 
 
-def _call(index: int, saved: _SavedCall, arrays: dict[str, Array]) -> Call:
-    tensors: dict[str, Tensor] = {
-        name: Tensor(arrays[f"{index}.{name}"], *form) for name, form in saved.tensors.items()
-    }
+def _call(index: int, saved: Any, arrays: dict[str, Array]) -> BaseCall:
+    kind = saved.case.kind
+    tensors = {name: Tensor(arrays[f"{index}.{name}"], *form) for name, form in saved.tensors.items()}
     rows = arrays[f"{index}.rows"] if saved.sampled_rows else None
-    call, case = Call(saved.case, tensors, saved.options.model_dump(exclude_none=True), rows), saved.case
+    call: BaseCall = kind.call_type(saved.case, tensors, saved.options.model_dump(exclude_none=True), rows)
     for name, tensor in tensors.items():
         if tensor.values.dtype != carrier(tensor.dtype):
             raise ValueError(f"calls.{index}.tensors.{name} is said to be {tensor.dtype}, but its array is not")
-    if not set("qkv") <= set(tensors) or any(call[name].ndim != 4 for name in "qkv"):
-        raise ValueError(f"calls.{index}.tensors must have q, k and v, each of rank 4")
-    for name, actual in _sizes(call).items():
-        if getattr(case, name) != actual:
-            raise ValueError(f"calls.{index}.case.{name} is {getattr(case, name)}, but the tensors have {actual}")
     try:
-        expect(call, Spec())
-    except (ValueError, IndexError, KeyError, TypeError) as error:
-        raise ValueError(f"calls.{index}.tensors do not fit together: {error}") from None
+        kind.check_stored_call(call)
+    except ValueError as error:
+        raise ValueError(f"calls.{index}.{error}") from None
     return call
-
-
-def _sizes(call: Call) -> dict[str, Any]:
-    sizes = dict(zip(("batch", "q_heads", "q_len", "head_dim"), call["q"].shape, strict=True))
-    sizes |= {"kv_heads": call["k"].shape[1], "dtype": call.tensors["q"].dtype}
-    return sizes if "block_table" in call else sizes | {"kv_len": call["k"].shape[2]}
 
 
 def find_saved(path: Path) -> list[Path]:

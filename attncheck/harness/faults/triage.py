@@ -6,145 +6,165 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from attncheck.harness.evidence import Failure
-from attncheck.harness.faults.diagnosis import explicable, fits
-from attncheck.harness.faults.identity import same_fault
-from attncheck.harness.faults.investigation import Fault, investigate
+from attncheck.harness.data.evidence import Failure
+from attncheck.harness.data.trigger import Trigger, fires
+from attncheck.harness.faults.investigation import Fault, Sighting, investigate
 from attncheck.harness.faults.lab import Reproducer, nothing_else
 from attncheck.harness.faults.ledger import Entry, without_trigger
-from attncheck.harness.faults.location import locate_error
-from attncheck.harness.faults.trigger import Trigger, fires
-from attncheck.harness.subject import Bench, Step
+from attncheck.harness.subject import Bench
+from attncheck.harness.trial import Step
 
 MOST_FAULTS = 12
+MOST_PEELED = 8  # faults, from one case
 HISTORY = 2000  # steps
+
+
+class Suspect(NamedTuple):
+    """What a failure looks like, and the step that should pass if it is only that."""
+
+    culprit: Entry | Fault
+    control: Step | None
+
+
+@dataclass
+class Verdict:
+    step: Step  # the failing one, less the triggers of what is already known
+    failure: Failure
+    culprit: Entry | Fault | None = None  # None while nothing accounts for that failure
+    passed_control: Step | None = None
 
 
 class Triage:
     def __init__(self, subject: Bench, entries: Sequence[Entry], shrink_seconds: float) -> None:
         self.subject, self.entries, self.shrink_seconds = subject, list(entries), shrink_seconds
         self.faults: list[Fault] = []
-        self.hits: Counter[str] = Counter()
-        self.met: Counter[str] = Counter()  # steps on which an entry's trigger held
+        self.hits: Counter[str] = Counter()  # for each ledger entry
         self.history: deque[Step] = deque(maxlen=HISTORY)
-        self.passed_control: Step | None = None  # of the failure that was settled last
         self.seconds = 0.0  # spent on investigations
+        self._controls_made = 0
 
-    def settle(self, step: Step, failure: Failure) -> Entry | Fault:
-        """Takes the triggers of known faults out of the case one by one, until it passes or is a new fault."""
-        found_by, spec = step.property.name, self.subject.spec
-        verdict: Entry | Fault | None = None
-        removed: set[str] = set()
-        self.passed_control = None
-        for _ in range(8):
-            if entry := next((entry for entry in self.entries if entry.suspects(step, failure)), None):
-                verdict, control = entry, entry.control(step, failure, spec)
-                removed.add(entry.id)
+    def settle(self, step: Step, failure: Failure) -> Verdict:
+        """Its verdict always has a culprit."""
+        verdict = self.peel(step, failure)
+        if verdict.culprit is None:
+            verdict.culprit = self._new_fault(verdict.step, verdict.failure, step.property.name)
+        if isinstance(verdict.culprit, Fault):
+            verdict.culprit.breaks.add(step.property.name)
+        return verdict
+
+    def peel(self, step: Step, failure: Failure) -> Verdict:
+        """Takes the triggers of known faults out of the case one by one, until it passes or none is left."""
+        entries_met: set[str] = set()
+        for _ in range(MOST_PEELED):
+            suspect = self._ledger_suspect(step, failure) or self._fault_suspect(step, failure)
+            if suspect is None:
+                break
+            culprit, control = suspect
+            trial = self.subject.attempt(control) if control else None
+            if isinstance(culprit, Entry):
+                entries_met.add(culprit.id)
+            if control and trial and trial.failure:
+                step, failure = control, trial.failure
+                continue
+            control_ran = trial is not None and trial.ran_cleanly
+            if isinstance(culprit, Entry) and not control_ran and not self.hits[culprit.id]:
+                break  # a control that cannot run proves nothing, unless an earlier one has
+            self.hits.update(entries_met)
+            control_passed = trial is not None and trial.status == "passed"
+            return Verdict(step, failure, culprit, control if control_passed else None)
+        return Verdict(step, failure)
+
+    def recognises(self, step: Step, failure: Failure) -> bool:
+        """By trigger and symptom alone, with no control."""
+        return any(entry.suspects(step, failure) for entry in self.entries) or bool(self._by_trigger(failure))
+
+    def _ledger_suspect(self, step: Step, failure: Failure) -> Suspect | None:
+        for entry in self.entries:
+            if entry.suspects(step, failure):
                 if entry.avoid:
                     self.subject.restart()
-            elif seen := self._by_trigger(failure):
-                verdict, trigger = seen
-                # Without any one condition the known fault cannot fire, so what still fails is another.
-                names = list(trigger)[step.case.seed % len(trigger) :][:1] if trigger else []
-                control = without_trigger({n: trigger[n] for n in names}, step, failure.case, spec) if names else None
-            elif fault := self._by_explanation(failure):
-                verdict, control = fault, None
-                fault.shows_on([failure.case])
-            else:
-                break
-            outcome = self.subject.attempt(control) if control else None
-            if control and outcome and outcome.failure:
-                step, failure = control, outcome.failure
-                continue
-            if isinstance(verdict, Entry) and not (outcome and outcome.ran_cleanly) and not self.hits[verdict.id]:
-                break  # a control that cannot run proves nothing, unless an earlier one has
-            if outcome and outcome.status == "passed":
-                self.passed_control = control
-            self.hits.update(removed)
-            if isinstance(verdict, Fault):
-                verdict.breaks.add(found_by)
-            return verdict
-        return self._investigate(step, failure, found_by)
+                return Suspect(entry, entry.control(step, failure, self.subject.spec))
+        return None
 
-    def steer(self, step: Step) -> Step | str:
-        """Moves a step off what is known to crash, hang or nearly always fail; or says why it cannot run."""
-        spec = self.subject.spec
-        for fault in self.faults:
-            symptom = fault.failure.symptom
-            fatal = symptom == "hang" or (symptom == "crash" and step.property.name in fault.breaks)
-            for trigger in (route for route in fault.routes if fatal and fires(route, step.case)):
-                steered = without_trigger(dict(list(trigger.items())[:1]), step, step.case, spec) if trigger else None
-                if steered is None or steered.property is not step.property:
-                    return "it would repeat a crash or hang"
-                step = steered
-        for entry in (entry for entry in self.entries * 2 if entry.when and fires(entry.when, step.case)):
-            # One in four still goes in, in case another fault lies behind the known one.
-            futile = 2 * self.hits[entry.id] > self.met[entry.id] > 1 and step.case.seed % 4
-            steered = without_trigger(entry.removal, step, step.case, spec) if entry.avoid or futile else None
-            if steered and steered.property is step.property:
-                step = steered
-            elif entry.avoid:
-                return f"it would meet {entry.id}, which corrupts the process"
-        self.met.update(entry.id for entry in self.entries if fires(entry.when, step.case))
-        return step
+    def _fault_suspect(self, step: Step, failure: Failure) -> Suspect | None:
+        if seen := self._by_trigger(failure):
+            fault, trigger = seen
+            return Suspect(fault, self._without_one_condition(trigger, step, failure))
+        if explained := self._by_explanation(failure):
+            explained.shows_on([failure.case])
+            return Suspect(explained, None)
+        return None
+
+    def _without_one_condition(self, trigger: Trigger, step: Step, failure: Failure) -> Step | None:
+        """The fault cannot fire without any one of them, so what still fails is another. They take turns."""
+        if not trigger:
+            return None
+        self._controls_made += 1
+        name = list(trigger)[self._controls_made % len(trigger)]
+        return without_trigger({name: trigger[name]}, step, failure.case, self.subject.spec)
 
     def _by_trigger(self, failure: Failure) -> tuple[Fault, Trigger] | None:
         for fault in self.faults:
-            under_investigation = not fault.routes
-            if under_investigation or (fault.special and not failure.place.claims):
+            if not fault.sightings or not _could_cause(fault, failure):
                 continue
-            if fault.failure.kind == failure.kind and _could_spoil(fault.failure.output, failure.output):
-                for trigger in fault.routes:
-                    if fires(trigger, failure.case):
-                        return fault, trigger
-                if failure.symptom == "error":  # the same line raised
-                    return fault, {}
+            for trigger in fault.triggers:
+                if fires(trigger, failure.case):
+                    return fault, trigger
+            if failure.symptom == "error":  # the same line raised
+                return fault, {}
         return None
 
     def _by_explanation(self, failure: Failure) -> Fault | None:
         explained = {rival: fault for fault in self.faults if fault.explanation for rival in fault.explanation.rivals}
-        if not explained or not explicable(failure):
-            return None
-        fitting = fits(failure.calls[-1], failure.result, self.subject.spec, failure.output, explained)
-        return explained[next(iter(fitting))] if fitting else None
+        fitting = failure.case.kind.fitting_rivals(failure, self.subject.spec, explained) if explained else []
+        return explained[fitting[0]] if fitting else None
 
-    def recognises(self, step: Step, failure: Failure) -> bool:
-        return any(entry.suspects(step, failure) for entry in self.entries) or bool(self._by_trigger(failure))
+    def _new_fault(self, step: Step, failure: Failure, found_by: str) -> Fault:
+        """Or an earlier one, if the shrunk failure proves to be that."""
+        fault = Fault(Reproducer(step, failure), found_by, step.case.kind.locate(failure, self.subject.spec))
+        fault.breaks.add(found_by)
+        self.faults.append(fault)  # already now, so that an interruption does not lose it
+        self._investigate(fault)
+        sighting = Sighting(fault.suspected, fault.reproducer)
+        earlier = next((each for each in self.faults[:-1] if each.is_same_as(fault)), None)
+        if earlier is None:
+            fault.sightings.append(sighting)
+            return fault
+        self.faults.pop()
+        earlier.sightings.append(sighting)
+        if _plainness(fault) < _plainness(earlier):
+            earlier.reproducer, earlier.location = fault.reproducer, fault.location
+            earlier.trigger, earlier.suspected = fault.trigger, fault.suspected
+            earlier.explanation = fault.explanation
+        return earlier
 
-    def _investigate(self, step: Step, failure: Failure, found_by: str) -> Fault:
+    def _investigate(self, fault: Fault) -> None:
         started = time.monotonic()
-        fault = Fault(Reproducer(step, failure), found_by, locate_error(failure, self.subject.spec), breaks={found_by})
-        self.faults.append(fault)
-        is_other = nothing_else if self.recognises(step, failure) else self.recognises
+        is_other = nothing_else if self.recognises(fault.reproducer.step, fault.failure) else self.recognises
         # A slow backend, or one that must be restarted, needs longer for the same experiments.
-        slow = 4 if failure.symptom == "hang" or 0.01 < self.subject.pace.quickest < math.inf else 1
-        investigate(self.subject, fault, list(self.history), self.shrink_seconds * slow, is_other)
-        if fault.special:
-            fault.found_by = fault.known.step.property.name
+        is_slow = fault.failure.symptom == "hang" or 0.01 < self.subject.pace.quickest < math.inf
+        investigate(self.subject, fault, list(self.history), self.shrink_seconds * (4 if is_slow else 1), is_other)
+        if fault.needs_its_property:
+            fault.found_by = fault.reproducer.step.property.name
         self.history.clear()
-        if fault.known.before or not fault.known.confirmed or not fault.failure.claim:
+        if fault.reproducer.before or not fault.reproducer.confirmed or not fault.failure.claim:
             self.subject.restart()  # what the experiments left behind is in no history
         fault.seconds_to_explain = time.monotonic() - started
         self.seconds += fault.seconds_to_explain
 
-        same = next((earlier for earlier in self.faults[:-1] if same_fault(earlier.identity, fault.identity)), None)
-        (same or fault).routes.append(fault.suspected)
-        (same or fault).reproducers.append(fault.known)
-        if same is None:
-            return fault
-        self.faults.pop()
-        same.breaks.add(found_by)
-        if _plainness(fault) < _plainness(same):
-            same.known, same.location, same.explanation = fault.known, fault.location, fault.explanation
-            same.trigger, same.suspected = fault.trigger, fault.suspected
-        return same
 
-
-def _could_spoil(faulty: str, other: str) -> bool:
-    """A fault in the output reaches everything else; one in the gradients or the LSE leaves the output right."""
-    return faulty == "out" or other != "out"
+def _could_cause(fault: Fault, failure: Failure) -> bool:
+    if fault.failure.manner != failure.manner:
+        return False
+    if fault.needs_its_property and not failure.place.claims:
+        return False
+    # A fault in the output reaches everything else; one in a gradient or a second result leaves the output right.
+    return fault.failure.output == "out" or failure.output != "out"
 
 
 def _plainness(fault: Fault) -> tuple[bool, bool, int, int]:
-    return not fault.known.confirmed, fault.explanation is None, fault.known.case.kv_len, len(fault.suspected)
+    extent = fault.case.kind.extent(fault.case)
+    return not fault.reproducer.confirmed, fault.explanation is None, extent[0], len(fault.suspected)

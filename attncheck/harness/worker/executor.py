@@ -19,9 +19,9 @@ from typing import Any
 
 import torch
 
-from attncheck.harness.call import Argument, Request, Result
-from attncheck.harness.case import Case
-from attncheck.harness.contract import RULED_OUT, Description, declared, read_spec
+from attncheck.harness.data.call import Argument, Request, Result
+from attncheck.harness.data.case import BaseCase
+from attncheck.harness.data.spec import RULED_OUT, BaseSpec, declared, parameters_of
 from attncheck.harness.errors import CannotImport, UsageError
 from attncheck.harness.worker import origins
 from attncheck.harness.worker.raised import one_line, result_of
@@ -39,9 +39,9 @@ class Executor:
         self.in_users_process = not isinstance(target, str)
         self.home = target.partition(":")[0] if isinstance(target, str) else ""
         self.function = _imported(target) if isinstance(target, str) else target
-        self.spec = read_spec(self.function, target if isinstance(target, str) else name)
+        self.parameters = parameters_of(self.function, target if isinstance(target, str) else name)
+        self.spec = declared(self.function)[0] or BaseSpec()
         self.device = _usable_device(device, self.spec.device, name, self.spec.hint)
-        self.spec = self.spec.on(self.device.type)
         self.versions = {"torch": str(torch.__version__)}
         try:
             self.versions |= {package: importlib.metadata.version(package) for package in self.spec.packages}
@@ -53,25 +53,25 @@ class Executor:
             raise UsageError(f"{name} cannot start: {one_line(error)}. {self.spec.hint}") from None
         self.earlier: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def describe(self) -> Description:
+    def describe(self) -> dict[str, Any]:
+        """The facts that a Subject is made from."""
         on_gpu = self.device.type == "cuda"
-        hardware = torch.cuda.get_device_name(self.device) if on_gpu else platform.machine()
-        versions = self.versions | {"python": platform.python_version()}
-        portable = replace(self.spec, accepts=None, setup=None)
-        return Description(
-            portable,
-            bool(self.spec.accepts),
-            declared(self.function)[1] if self.spec.setup else None,
-            versions,
-            str(self.device),
-            hardware,
-            torch.cuda.device_count() if on_gpu else 0,
-        )
+        spec, way = declared(self.function)
+        return {
+            "declared": spec and replace(spec, accepts=None, setup=None),  # functions cannot leave this process
+            "parameters": self.parameters,
+            "has_predicate": bool(self.spec.accepts),
+            "setup_at": way if self.spec.setup else None,
+            "versions": self.versions | {"python": platform.python_version()},
+            "device": str(self.device),
+            "hardware": torch.cuda.get_device_name(self.device) if on_gpu else platform.machine(),
+            "gpus": torch.cuda.device_count() if on_gpu else 0,
+        }
 
-    def refuses(self, case: Case) -> str | None:
+    def refuses(self, case: BaseCase) -> str | None:
         assert self.spec.accepts
         try:
-            verdict = self.spec.accepts(case.edit(v_dim=case.out_dim))
+            verdict = self.spec.accepts(case.for_predicates())
         except Exception as error:
             raise UsageError(f"the `accepts` predicate raised {one_line(error)}") from None
         return None if verdict else RULED_OUT
@@ -138,8 +138,8 @@ class Executor:
         return result
 
     def _invoke(self, request: Request, tensors: dict[str, Any], result: Result) -> dict[str, torch.Tensor]:
-        keywords = {name: tensor for name, tensor in tensors.items() if name not in ("q", "k", "v", "dout")}
-        inputs = [tensors[name] for name in "qkv"]
+        keywords = {name: tensor for name, tensor in tensors.items() if name not in (*request.inputs, "dout")}
+        inputs = [tensors[name] for name in request.inputs]
 
         def forward() -> Any:
             with torch.enable_grad() if request.mode == "default" else getattr(torch, request.mode)():
@@ -154,10 +154,10 @@ class Executor:
         else:
             torch.manual_seed(request.seed)
         returned = forward()
-        names = ("out", "lse") if request.options.get("return_lse") else ("out",)
-        parts = returned if len(names) == 2 and isinstance(returned, (tuple, list)) else (returned,)
+        names = request.outputs
+        parts = returned if len(names) > 1 and isinstance(returned, (tuple, list)) else (returned,)
         if len(parts) != len(names) or not all(isinstance(part, torch.Tensor) for part in parts):
-            wanted = "(out, lse)" if len(names) == 2 else "one tensor"
+            wanted = f"({', '.join(names)})" if len(names) > 1 else "one tensor"
             result.status, result.message = "form", f"returns a {type(returned).__name__}, not {wanted}"
             return {}
         outputs = dict(zip(names, parts, strict=True))
@@ -177,6 +177,7 @@ class Executor:
             leaves = {f"d{name}": tensors[name] for name in request.grads}
             with _sparing_parameters(out, leaves.values()) if self.in_users_process else contextlib.nullcontext():
                 view.sum().backward()  # type: ignore[no-untyped-call]
+            result.has_gradients = True
             for name, leaf in leaves.items():
                 outputs[name] = leaf.new_zeros(leaf.shape) if leaf.grad is None else leaf.grad
         return outputs | {name: tensors[name] for name in request.written}

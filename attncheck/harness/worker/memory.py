@@ -6,26 +6,18 @@ from pathlib import Path
 
 import psutil
 
-from attncheck.harness.call import Result
-from attncheck.harness.case import Case
+from attncheck.harness.data.call import Result
+from attncheck.harness.data.case import BaseCase
 
-TILE = 128
 WORKSPACE = 2**28  # bytes that a library may take whatever the case
 CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def could_not_have_fitted(case: Case, result: Result, worker: int) -> bool:
+def could_not_have_fitted(case: BaseCase, result: Result, worker: int) -> bool:
     """`worker` is the id of a process like the one that ran out of memory."""
-    needed = _generous_bytes(case)
+    needed = WORKSPACE + case.kind.generous_bytes(case)
     free = _free_host_bytes(worker) if result.free_device_bytes is None else result.free_device_bytes
     return needed > free and result.requested_bytes <= needed
-
-
-def _generous_bytes(case: Case) -> int:
-    """What a wasteful but correct kernel needs: padded to tiles, eight copies of the scores, and q * k unsummed."""
-    queries, keys = (-(-length // TILE) * TILE for length in (case.q_len, case.kv_len))
-    scores = case.batch * case.q_heads * queries * keys
-    return WORKSPACE + scores * (32 + 4 * max(case.head_dim, case.out_dim))
 
 
 def _free_host_bytes(worker: int) -> int:

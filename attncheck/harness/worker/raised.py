@@ -8,7 +8,7 @@ from types import TracebackType
 
 import torch
 
-from attncheck.harness.call import Result
+from attncheck.harness.data.call import Place, Result
 
 KEPT_AT_START, KEPT_AT_END = 200, 400  # characters of a long message, whose last line is often the useful one
 REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|[KMGTPE]iB)", re.IGNORECASE)
@@ -21,7 +21,7 @@ def result_of(error: BaseException) -> Result:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     exception = type(error).__name__
     message = one_line(error) if str(error) else f"{exception}: {frame.line}"
-    result = Result("error", message, where=f"{Path(frame.filename).name}:{frame.lineno}", exception=exception)
+    result = Result("error", message, Place(exception, line=f"{Path(frame.filename).name}:{frame.lineno}"))
     # torch's CPU allocator raises a plain RuntimeError.
     if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)) or "can't allocate memory" in str(error):
         result.lacked_memory = True

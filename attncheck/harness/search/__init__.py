@@ -1,0 +1,1 @@
+"""The loop that tries steps on one backend, or on two versions of it."""

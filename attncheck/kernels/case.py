@@ -1,0 +1,135 @@
+"""A Case: small, frozen data from which a call's tensors are built. Standard library only."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from attncheck.harness.data.case import BaseCase, Dtype, Layout, Storage
+
+Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "falling", "spike", "needle", "last_wins"]
+Values = Literal["normal", "one_hot", "index", "ones", "shifted", "tiny", "huge"]
+Upstream = Literal["normal", "ones", "one_column", "one_row", "tiny", "huge"]
+MaskPattern = Literal[
+    "random", "last_only", "ends", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none",
+    "pinholes", "documents",
+]  # fmt: skip
+MaskShape = Literal[
+    "bhqk", "b1qk", "1hqk", "11qk", "b11k", "bh1k", "1h1k", "111k", "hqk", "qk", "1k", "k", "bhq1", "q1"
+]
+
+LAYOUT_FIELDS = ("q_layout", "k_layout", "v_layout", "mask_layout", "bias_layout", "dout_layout")
+CACHE_FIELDS = ("kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
+STORAGE_FIELDS = ("sequences", *CACHE_FIELDS)
+
+
+@dataclass(frozen=True)
+class Case(BaseCase):
+    """Every default is the plainest value. Each field past the sizes has a definition in `features/`."""
+
+    kind_name: ClassVar[str] = "kernel"
+    always_shown: ClassVar[tuple[str, ...]] = ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "dtype")
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
+    batch: int = 1
+    q_heads: int = 1
+    kv_heads: int = 1
+    q_len: int = 1
+    kv_len: int = 1
+    head_dim: int = 1
+    v_dim: int | None = None  # None: the same as head_dim
+    dtype: Dtype = "float32"
+    variant: str | None = None
+
+    causal: bool = False
+    scale: float | None = None
+    window: tuple[int | None, int | None] | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: Literal["normal", "high", "low"] | None = None
+    dropout_p: float = 0.0
+    return_lse: bool = False
+    mask: MaskPattern | None = None
+    mask_shape: MaskShape = "bhqk"
+    bias: Literal["normal", "fine", "zero", "large", "shifted", "sentinel"] | None = None
+    bias_holes: MaskPattern | None = None
+    bias_shape: MaskShape = "bhqk"
+    bias_float32: bool = False
+    key_mask: Literal["right", "left", "both", "empty_row"] | None = None
+    kv_lens: tuple[int, ...] | None = None  # after any append
+    empty_rows: bool = False  # False: every query is given a visible key
+
+    sequences: tuple[tuple[int, int], ...] | None = None  # packed: (queries, keys) of each
+    kv_starts: tuple[int, ...] | None = None
+    cache_rows: bool = False
+    page_size: int | None = None
+    shared_prefix: bool = False
+    append: bool = False
+    rotary: Literal["halves", "interleaved"] | None = None
+    rotary_partial: bool = False
+    storage: Storage | None = None
+    nan_slots: bool = False
+    steps: tuple[tuple[str, int, int], ...] | None = None  # an engine's life: (action, sequence, tokens)
+
+    grads: tuple[Literal["q", "k", "v", "bias"], ...] = ()
+    forward_between: bool = False  # another forward call comes before the backward one, as in any deep network
+    refilled: bool = False  # the same q, k and v objects were passed just before, holding other values
+    mode: Literal["default", "no_grad", "inference_mode"] = "default"
+
+    logits: Logits = "normal"
+    offset: float = 0.0  # added to every score, through q and k
+    values: Values = "normal"
+    upstream: Upstream = "normal"
+    q_layout: Layout = "contiguous"
+    k_layout: Layout = "contiguous"
+    v_layout: Layout = "contiguous"
+    mask_layout: Layout = "contiguous"
+    bias_layout: Layout = "contiguous"
+    dout_layout: Layout = "contiguous"
+    sliced_vectors: bool = False  # kv_lens, alibi_slopes and sinks are contiguous slices of longer tensors
+    seed: int = 0
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def out_dim(self) -> int:
+        return self.v_dim or self.head_dim
+
+    @property
+    def uses_cache(self) -> bool:
+        return Case.has_cache(self)
+
+    @staticmethod
+    def has_cache(fields: Any) -> bool:
+        """For a case, or a draft of one."""
+        return any(getattr(fields, name) for name in CACHE_FIELDS)
+
+    @property
+    def is_history(self) -> bool:
+        return bool(self.steps)
+
+    @property
+    def lengths(self) -> tuple[tuple[int, int], ...]:
+        """The queries and the keys of each sequence."""
+        return self.sequences or tuple((self.q_len, keys) for keys in self.kv_lens or [self.kv_len])
+
+    @property
+    def scores(self) -> int:
+        return self.batch * self.q_heads * self.q_len * self.kv_len
+
+    @property
+    def elements(self) -> int:
+        """The size of the larger of q and k, or of v if that is wider."""
+        rows = max(self.q_heads * self.q_len, self.kv_heads * max(self.kv_len, self.page_size or 0))
+        return self.batch * rows * max(self.head_dim, self.out_dim)
+
+    def edit(self, **changes: Any) -> Case:
+        """A changed copy. `group` may be set, and is kept when `kv_heads` alone changes."""
+        if "group" in changes or ("kv_heads" in changes and "q_heads" not in changes):
+            changes["q_heads"] = changes.pop("group", self.group) * changes.get("kv_heads", self.kv_heads)
+        return super().edit(**changes)
+
+    def for_predicates(self) -> Case:
+        return self.edit(v_dim=self.out_dim)

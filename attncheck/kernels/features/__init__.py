@@ -1,0 +1,16 @@
+"""A kernel's features, by topic, and the lists that follow from their definitions."""
+
+from attncheck.kernels.features import caches, inputs, masks, packing, positions, scores, training
+from attncheck.kernels.features.definition import KernelFeature
+
+# In the order that they are built and shrunk.
+TOPICS = (packing, caches, positions, scores, masks, training, inputs)
+FEATURES = tuple(each for topic in TOPICS for each in vars(topic).values() if isinstance(each, KernelFeature))
+FEATURE_OF = {feature.field: feature for feature in FEATURES}
+
+FIELD_OF_KEYWORD = {keyword: feature.field for feature in FEATURES for keyword in feature.keywords}
+KEYWORDS = (*FIELD_OF_KEYWORD, *(keyword for feature in FEATURES for keyword in feature.extra_keywords), "variant")
+WHEN_OFF = {keyword: value for feature in FEATURES for keyword, value in feature.when_off.items()}
+
+HIDING = tuple(feature.field for feature in FEATURES if feature.hides_keys)
+POSITIONAL = tuple(feature.field for feature in FEATURES if feature.positional)

@@ -1,0 +1,141 @@
+"""Sequences of different lengths in one call: padded at the end, padded at the start, or packed end to end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from attncheck.harness.data.call import Tensor
+from attncheck.harness.data.dtypes import rounded
+from attncheck.harness.data.layouts import conform
+from attncheck.kernels.call import Call
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, vector
+from attncheck.kernels.generation import values
+from attncheck.kernels.oracle.problem import Problem
+
+
+def _packed(call: Call, spec: Spec, rng: Generator) -> Tensors:
+    q_starts, kv_starts = np.cumsum([(0, 0), *(call.case.sequences or ())], axis=0, dtype=np.int32).T.copy()
+    tensors = {"cu_seqlens": Tensor(q_starts, "int32")}
+    if (q_starts != kv_starts).any():
+        tensors["cu_seqlens_k"] = Tensor(kv_starts, "int32")
+    return tensors
+
+
+def _read_sequences(call: Call) -> dict[str, Any]:
+    if "cu_seqlens" not in call:
+        return {"sequences": None}
+    queries, keys = np.diff(call["cu_seqlens"]), np.diff(call.get("cu_seqlens_k", call["cu_seqlens"]))
+    return {"sequences": tuple(zip(queries.tolist(), keys.tolist(), strict=True))}
+
+
+def _each_sequence_alone(case: Case) -> list[Case]:
+    return [case.edit(sequences=None, q_len=q, kv_len=kv) for q, kv in case.sequences or () if q and kv]
+
+
+def _lengths_by_rank(case: Case, spec: Spec) -> Iterator[Case]:
+    """The smallest lengths that keep equal ones equal."""
+    sequences = case.sequences or ()
+    ranks = sorted({length for pair in sequences for length in pair})
+    for least in (0, 1):
+        ranked = tuple((ranks.index(q) + least, ranks.index(kv) + least) for q, kv in sequences)
+        yield case.edit(sequences=ranked, empty_rows=True)
+
+
+def _with_square_sequence(case: Case, index: int, length: int) -> Case:
+    sequences = list(case.sequences or ())
+    sequences[index] = (length, length)
+    return case.edit(sequences=tuple(sequences))
+
+
+SEQUENCES = KernelFeature(
+    "sequences",
+    keywords=("cu_seqlens",),
+    extra_keywords={"cu_seqlens_k": {"sequences": True, "lengths_differ": True}},
+    plainest=lambda draft: ((draft.q_len, draft.kv_len),),
+    build=_packed,
+    read=_read_sequences,
+    instead=_each_sequence_alone,
+    simpler=_lengths_by_rank,
+    is_list=True,
+    least=0,
+    lowered=_with_square_sequence,
+    widened=lambda case, more_q, more_kv: tuple((q + more_q, kv + more_kv) for q, kv in case.sequences or ()),
+    can_be_ignored=False,
+    rivals=lambda call, spec, problem: [ignored(call, "cu_seqlens", cu_seqlens=None, cu_seqlens_k=None)],
+)
+
+
+def _padded(call: Call, spec: Spec, rng: Generator) -> Tensors:
+    """The lengths, and junk in k and v past them. A cache fills its own unused slots."""
+    case = call.case
+    tensors = {"kv_lens": vector(case, np.array(case.kv_lens), "int32")}
+    if case.uses_cache:
+        return tensors
+    unused = (np.arange(case.kv_len) >= np.array(case.kv_lens)[:, None])[:, None, :, None]
+    # Junk times a large q would overflow float16, and would move a scale shared in quantising.
+    keys_overflow = case.dtype == "float16" and (case.offset or case.logits == "sharp")
+    for name in "kv":
+        array, dtype, layout = call.tensors[name]
+        if case.nan_slots:
+            array = np.where(unused, np.nan, array)
+        elif not spec.approximate and not (name == "k" and keys_overflow):
+            array = np.where(unused, values.junk(rng, *array.shape), array)
+        tensors[name] = Tensor(conform(rounded(array, dtype), layout), dtype, layout)
+    return tensors
+
+
+def _read_kv_lens(call: Call) -> dict[str, Any]:
+    if "kv_lens" not in call:
+        return {"kv_lens": None}
+    appended = call["k_new"].shape[2] if "k_new" in call else 0
+    return {"kv_lens": tuple((call["kv_lens"] + appended).tolist())}
+
+
+def _without_padding(case: Case) -> list[Case]:
+    plain = case.without("kv_lens")
+    return [plain, *(plain.edit(kv_len=length) for length in (case.kv_lens or ())[:4] if length)]
+
+
+def _longer_rows(case: Case, more_queries: int, more_keys: int) -> tuple[int, ...]:
+    assert case.kv_lens
+    return case.kv_lens[0] + more_keys, case.kv_lens[-1] + more_keys // 2
+
+
+def _kv_lens_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
+    if not call.case.uses_cache:  # a cache cannot be read without them
+        yield ignored(call, "kv_lens", kv_lens=None)
+
+
+KV_LENS = KernelFeature(
+    "kv_lens",
+    keywords=("kv_lens",),
+    hides_keys=True,
+    plainest=lambda draft: (draft.kv_len,),
+    never_with=("sequences",),
+    per_row=True,
+    build=_padded,
+    axes="b",
+    read=_read_kv_lens,
+    instead=_without_padding,
+    least=0,
+    others=lambda lengths: [lengths[::-1], tuple(length // 2 for length in lengths)],
+    widened=_longer_rows,
+    can_be_ignored=False,
+    rivals=_kv_lens_rivals,
+)
+
+KV_STARTS = KernelFeature(
+    "kv_starts",
+    keywords=("kv_starts",),
+    brings=("kv_lens",),
+    plainest=lambda draft: (0,),
+    never_with=("sequences", "page_size"),
+    per_row=True,
+    build=lambda call, spec, rng: {"kv_starts": Tensor(np.array(call.case.kv_starts, np.int32), "int32")},
+    axes="b",
+    least=0,
+)

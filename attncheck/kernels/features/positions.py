@@ -1,0 +1,114 @@
+"""What a query sees because of where it sits. `oracle/geometry.py` has the formulas."""
+
+from collections.abc import Iterator
+
+from attncheck.harness.data.trigger import Condition
+from attncheck.harness.faults.lab import Lab, Reproducer
+from attncheck.kernels.call import Call
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival
+from attncheck.kernels.oracle.problem import Problem
+
+
+def _causal_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
+    left, right = call.options.get("window", (None, None))
+    if right is None:
+        sentence = "causal masking is off by one: a query sees the next key too"
+        yield Rival("causal_off_by_one", sentence, call.changed(causal=None, window=(left, 1)))
+    sentence = "causal masking is off by one: a query sees only the keys before its own"
+    yield Rival("causal_off_by_one", sentence, call.changed(causal=None, window=(left, -1)))
+
+
+CAUSAL = KernelFeature(
+    "causal",
+    keywords=("causal",),
+    options={"causal": bool},
+    hides_keys=True,
+    positional="causal masking",
+    reach=lambda causal: (None, 0),
+    often=1.5,
+    when_off={"causal": False},
+    rivals=_causal_rivals,
+)
+
+
+def _fit_window(draft: Draft, spec: Spec) -> Reach | None:
+    left, right = draft.window
+    if spec.one_sided_window:
+        right = None
+    return None if left is None and right is None else (left, right)
+
+
+def _counted_as_declared(window: Reach, spec: Spec) -> Reach:
+    left, right = window
+    if spec.window == "counts_self" and left is not None:
+        return left + 1, right
+    return window
+
+
+def _moved(window: Reach, on_left: int, on_right: int) -> Reach:
+    left, right = window
+    return (None if left is None else left + on_left), (None if right is None else right + on_right)
+
+
+def _other_windows(window: Reach) -> Iterator[Reach]:
+    left, right = window
+    if left is not None:
+        yield int(not left), right
+    if right is not None:
+        yield left, int(not right)
+
+
+def _one_side_open(case: Case, spec: Spec) -> list[Case]:
+    left, right = case.window or (None, None)
+    return [case.edit(window=(left, None)), case.edit(window=(None, right))]
+
+
+def _failing_sides(lab: Lab, reproducer: Reproducer) -> Condition:
+    """The window's own sides, if with room to spare it fails and its wider neighbours pass."""
+    case = reproducer.case
+    assert isinstance(case, Case) and case.window
+    roomy = lab.fails_near(reproducer, case.edit(q_len=case.q_len + 6, kv_len=case.kv_len + 6))
+    if roomy is None or case.kv_lens or case.sequences:
+        return True
+    wider = (_moved(case.window, more, more) for more in (1, 3))
+    if all(lab.experiment(roomy, roomy.case.edit(window=window)).passed for window in wider):
+        return sorted({side for side in case.window if side is not None})
+    return True
+
+
+def _window_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
+    left, right = window = call.options["window"]
+    for step, word in ((1, "wide"), (-1, "narrow")):
+        moves = {}
+        if left is not None:
+            moves["left"] = (step, 0)
+        if right is not None:
+            moves["right"] = (0, step)
+        if len(moves) == 2:
+            moves["left and right"] = (step, step)
+        for side, move in moves.items():
+            sentence = f"the window is off by one: a key too {word} on the {side}"
+            yield Rival("window_off_by_one", sentence, call.changed(window=_moved(window, *move)))
+    yield Rival("window_sides_swapped", "the window's sides are swapped", call.changed(window=(right, left)))
+
+
+WINDOW = KernelFeature(
+    "window",
+    keywords=("window",),
+    options={"window": tuple[int | None, int | None]},
+    hides_keys=True,
+    positional="the window",
+    reach=lambda window: window,
+    of_the_model=True,
+    plainest=lambda draft: (1, 1),
+    fit=_fit_window,
+    presented=_counted_as_declared,
+    simpler=_one_side_open,
+    least=0,
+    narrow=_failing_sides,
+    words_for_values="with a window side of {}",
+    others=_other_windows,
+    rivals=_window_rivals,
+)

@@ -1,0 +1,75 @@
+"""Reads a kernel's features from its signature: it has those whose keywords it names."""
+
+from dataclasses import replace
+from inspect import Parameter as Python
+
+from attncheck.harness.data.spec import Parameter
+from attncheck.harness.errors import UsageError, suggest
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.features import FEATURES, FIELD_OF_KEYWORD, KEYWORDS, WHEN_OFF
+
+STARS = {Python.VAR_POSITIONAL: "*", Python.VAR_KEYWORD: "**"}
+POSITIONAL = (Python.POSITIONAL_ONLY, Python.POSITIONAL_OR_KEYWORD)
+
+
+def read_spec(declared: Spec, parameters: list[Parameter] | None, name: str, device_type: str) -> Spec:
+    """A backend's declarations together with the keywords that it names."""
+    _check_declared_keywords(declared)
+    if parameters is None:
+        raise _unusable(name, "Python cannot read its signature")
+    catch_alls = [STARS[p.kind] + p.name for p in parameters if p.kind in STARS]
+    if catch_alls and not any(p.name in FIELD_OF_KEYWORD for p in parameters):
+        reason = f"it names no feature, and nothing is passed through {' or '.join(catch_alls)}"
+        raise _unusable(name, f"{reason}. If a decorator hides its keywords, give that decorator @functools.wraps")
+    if sum(p.kind in POSITIONAL and p.name not in KEYWORDS for p in parameters[:3]) < 3:
+        raise _unusable(name, "its first three parameters must be q, k and v")
+
+    named = [p for p in parameters[3:] if p.kind not in STARS]
+    ours = [p for p in named if _is_ours(p, declared)]
+    for parameter in named:
+        if parameter.required and parameter not in ours:
+            raise _unusable(name, f"{parameter.name!r} has no default and is no keyword of the contract")
+    lacking = {*declared.without, *(declared.without_on or {}).get(device_type, ())}
+    keywords = frozenset(p.name for p in ours) - lacking
+    if declared.variants and "variant" not in keywords:
+        raise _unusable(name, "it declares variants but has no `variant` keyword")
+    # With `causal=True` as a default, a case without the feature has to say so.
+    always = frozenset(p.name for p in ours if p.required or (p.on_by_default and p.name in WHEN_OFF))
+    left_alone = (*(p.name for p in named if p.name not in KEYWORDS), *catch_alls)
+    return replace(declared, keywords=keywords, always=always, left_alone=left_alone)
+
+
+def missing(spec: Spec) -> tuple[str, ...]:
+    absent = {feature.field for feature in FEATURES if not spec.keywords.issuperset(feature.keywords)}
+    absent |= {feature.field for feature in FEATURES if absent.intersection(feature.brings)}
+    if not spec.backward:
+        absent.add("grads")
+    if not spec.gqa:
+        absent.add("group")
+    return tuple(sorted(absent))
+
+
+def _is_ours(parameter: Parameter, declared: Spec) -> bool:
+    if parameter.name == "variant" and not declared.variants:
+        return False
+    return parameter.name in KEYWORDS and parameter.kind != Python.POSITIONAL_ONLY
+
+
+def _check_declared_keywords(declared: Spec) -> None:
+    """The decorator cannot, since it must not import the features."""
+    lists = {"without": [declared.without], "without_on": list((declared.without_on or {}).values())}
+    for declaration, groups in lists.items():
+        for keyword in (keyword for group in groups for keyword in group):
+            if keyword not in KEYWORDS:
+                hint = suggest(str(keyword), KEYWORDS)
+                raise UsageError(f"@backend({declaration}=...) does not take {keyword!r}. {hint}")
+
+
+def _unusable(name: str, reason: str) -> UsageError:
+    module, _, attribute = name.rpartition(":")
+    return UsageError(
+        f"{name} cannot be called as a backend: {reason}. Fill in this wrapper, and name it instead:\n\n"
+        + (f"from {module} import {attribute.split('.')[0]}\n\n" if module else "")
+        + "def attention(q, k, v, *, causal=False, scale=None, mask=None):  # name only what you support\n"
+        f"    return {attribute}(q, k, v, ...)  # q, k, v and the result are [batch, heads, length, dim]"
+    )

@@ -1,0 +1,58 @@
+"""A kernel's cases and calls as they are read from saved files."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from attncheck.harness.data.case import MAX_ELEMENTS
+from attncheck.kernels.call import Call
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.features import FEATURE_OF, FEATURES, POSITIONAL
+from attncheck.kernels.measures import NAN_MEASURES
+from attncheck.kernels.oracle.expected import expect
+
+
+def check_stored_case(case: Case) -> None:
+    for name in ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "out_dim"):
+        if getattr(case, name) < 1:
+            raise ValueError(f"{name} must be at least 1")
+    for feature in FEATURES:
+        if min(_whole_numbers(getattr(case, feature.field)), default=0) < 0:
+            raise ValueError(f"{feature.field} cannot be negative")
+    if case.q_heads % case.kv_heads:
+        raise ValueError("q_heads must be a multiple of kv_heads")
+    if not 0 <= case.dropout_p < 1 or (case.softcap is not None and not case.softcap > 0):
+        raise ValueError("dropout_p must be from 0 to below 1, and softcap above 0")
+    tokens = sum(max(item[-2:]) for item in case.sequences or case.steps or ())
+    if max(case.scores, case.elements, tokens**2) > MAX_ELEMENTS:
+        raise ValueError(f"the case is past the size limit of {MAX_ELEMENTS:,} scores, or elements in a tensor")
+
+
+def _whole_numbers(value: Any) -> Iterator[int]:
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _whole_numbers(item)
+
+
+def check_stored_call(call: Call) -> None:
+    if not all(name in call and call[name].ndim == 4 for name in "qkv"):
+        raise ValueError("tensors must have q, k and v, each of rank 4")
+    actual = call.sizes() | {"head_dim": call["q"].shape[3], "dtype": call.tensors["q"].dtype}
+    for name, value in actual.items():
+        if getattr(call.case, name) != value:
+            raise ValueError(f"case.{name} is {getattr(call.case, name)}, but the tensors have {value}")
+    try:
+        expect(call, Spec())
+    except (ValueError, IndexError, KeyError, TypeError) as error:
+        raise ValueError(f"tensors do not fit together: {error}") from None
+
+
+def basis_of(measure: str, call: Call, spec: Spec) -> str:
+    names = []
+    if any(FEATURE_OF[name].keywords[0] in call for name in POSITIONAL):
+        names.append("causal")
+    if measure not in NAN_MEASURES:
+        names += ["float32_scores", "tf32", "half_merges", "approximate"]
+    return " ".join(f"{name}={getattr(spec, name)}" for name in names)

@@ -1,0 +1,102 @@
+"""A trial of a kernel: each call is judged against the float64 reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attncheck.harness.data.call import Result
+from attncheck.harness.data.evidence import ANY_FINITE, Failure
+from attncheck.harness.errors import UsageError, suggest
+from attncheck.harness.trial import BaseTrial, Property
+from attncheck.kernels.call import GRADIENTS, Call
+from attncheck.kernels.case import Case
+from attncheck.kernels.contract import Spec
+from attncheck.kernels.oracle.expected import ON_DEVICE_FROM, Expected, Range, expect, whichever_are_dropped
+
+
+def invariant(**conditions: Any) -> Callable[[Callable[[Trial], None]], Property]:
+    """Makes a property of a function. Its name is the pytest item's, and its docstring says why it holds."""
+    names = list(conditions.get("fixes", ()))
+    for key in ("uses", "any_of", "without", "varies"):
+        conditions[key] = tuple(conditions.get(key, ()))
+        names += conditions[key]
+    for name in names:
+        if name not in (*Case.plain(), "group"):
+            raise UsageError(f"a Case has no field {name!r}. {suggest(name, Case.plain())}")
+    return lambda check: Property(check, **conditions)
+
+
+class Trial(BaseTrial):
+    case: Case
+    spec: Spec
+    call: Call
+
+    judged_gradients = False
+    _latest_expected: tuple[Call, Expected] | None = None
+
+    def expected(self, call: Call | None = None, grads: bool = True) -> Expected:
+        call = call or self.call
+        if not self._latest_expected or self._latest_expected[0] is not call:
+            self._latest_expected = None  # at 128k keys, two at once are a gigabyte
+            self._latest_expected = call, expect(call, self.spec, grads=grads, device=self._reference_device(call))
+        return self._latest_expected[1]
+
+    def _reference_device(self, call: Call) -> str | None:
+        return self.device if self.device.startswith("cuda") and call.case.scores >= ON_DEVICE_FROM else None
+
+    def prepare_to_judge(self, call: Call) -> None:
+        if self._reference_device(call) is None:  # on the GPU it would compete with the backend for memory
+            self.expected(call)
+
+    def reuse(self, earlier: Trial) -> None:
+        self.call, self._latest_expected = earlier.call, earlier._latest_expected
+
+    def open_error(self, call: Call) -> str | None:
+        if call.case.bias_float32:
+            return "a bias in another dtype than q's raises, which the contract leaves open"
+        return None
+
+    def judge(self, call: Call, result: Result) -> None:
+        expected = self.expected(call, result.has_gradients)
+        if expected.overflows:
+            self.skip("q.k overflows the dtype, which the contract leaves open")
+        dropped = bool(call.options.get("dropout_p"))
+        ranges = whichever_are_dropped(expected) if dropped else expected.ranges
+        if self.spec.approximate and call.case.logits != "zero":
+            self._judge_roughly(call, ranges)
+            return
+        for name, judged in ranges.items():
+            if name in result.arrays:
+                self.hold(name, *judged)
+                self.judged_gradients |= name in GRADIENTS and bool((judged.allowed < ANY_FINITE).any())
+        self.sharp |= expected.sharp and not dropped
+
+    def _judge_roughly(self, call: Call, ranges: dict[str, Range]) -> None:
+        """For a backend that declares a relative limit. No such limit excuses NaN."""
+        limit = self.spec.approximate or 0.0
+        value, allowed = ranges["out"]
+        self.hold("out", value, np.maximum(allowed, ANY_FINITE))
+        for name in ("k", "v"):
+            if name in ranges:
+                self.hold(name, *ranges[name])
+        if "lse" in ranges:  # an error in the scores is an absolute one here
+            lse = ranges["lse"]
+            self.claim("the LSE is past the declared limit", lse.value, lse.allowed + 4 * limit, "lse")
+        if value.size < 256 or call.case.head_dim < 16 or (allowed >= ANY_FINITE).any():
+            self.skip("a relative limit needs a whole output, and not a tiny one")
+        room = limit * float(np.linalg.norm(value)) + float(np.linalg.norm(allowed))
+        self.claim("the L2 error is past the declared limit", 0.0, room, measure="distance", right=value)
+
+    def would_show(self, failure: Failure) -> bool:
+        claim = failure.claim
+        if claim is None:
+            return True
+        own = self.expected().ranges.get(claim.output)
+        if claim.measure != "output" or own is None or own.allowed.shape != claim.allowed.shape:
+            return False
+        with np.errstate(invalid="ignore"):
+            error = np.nan_to_num(np.abs(failure.got - claim.expected), nan=np.inf)
+        return bool(((error > claim.allowed) & (error > own.allowed)).any())
