@@ -10,19 +10,20 @@ if TYPE_CHECKING:
     from attncheck.harness.errors import UsageError
     from attncheck.kernels.case import Case
     from attncheck.kernels.contract import backend
-    from attncheck.kernels.generation.strategies import cases
     from attncheck.kernels.trial import Trial, invariant
+    from attncheck.own_tests import cases, check_case
     from attncheck.python_api import check
 
 __version__ = "0.1.0"
-__all__ = ["Case", "Trial", "UsageError", "backend", "cases", "check", "invariant"]
+__all__ = ["Case", "Trial", "UsageError", "backend", "cases", "check", "check_case", "invariant"]
 
 _HOMES = {
     "check": "python_api",
     "Case": "kernels.case",
     "backend": "kernels.contract",
     "UsageError": "harness.errors",
-    "cases": "kernels.generation.strategies",
+    "cases": "own_tests",
+    "check_case": "own_tests",
     "Trial": "kernels.trial",
     "invariant": "kernels.trial",
 }

@@ -48,7 +48,7 @@ def target_of(backend: Backend, python: str | None = None) -> Target:
 
 
 @contextlib.contextmanager
-def _numpy_for_judging() -> Iterator[None]:
+def numpy_for_judging() -> Iterator[None]:
     """NaN and overflow are everyday results here, and BLAS threads would only fight the backend's."""
     with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
         yield
@@ -81,7 +81,7 @@ def refuse_shadows(subject: Subject) -> None:
 
 @contextlib.contextmanager
 def opened(target: Target, settings: Settings, side: str = "") -> Iterator[Subject]:
-    with loaded(target, settings, side) as subject, _numpy_for_judging():
+    with loaded(target, settings, side) as subject, numpy_for_judging():
         yield subject
 
 
@@ -114,7 +114,7 @@ def journal_for(settings: Settings, findings_only: bool = False) -> Journal:
     return Journal(settings.report, blank_report(settings), findings_only)
 
 
-@_numpy_for_judging()
+@numpy_for_judging()
 def examine(
     subject: Subject,
     properties: Sequence[Property],

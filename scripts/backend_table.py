@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from attncheck import adapters
-from attncheck.harness.data.spec import declared, parameters_of
+from attncheck.harness.data import spec as specs
 from attncheck.kernels.contract import DECLARATIONS, Spec
 from attncheck.kernels.signature import read_spec
 from attncheck.reports.folder import read_report
@@ -23,7 +23,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "backends.md"
 def row(run):
     module, _, attribute = adapters.locate(run.backend).partition(":")
     function = getattr(importlib.import_module(module), attribute)
-    spec = read_spec(declared(function)[0], parameters_of(function, run.backend), run.backend, "")
+    spec = read_spec(specs.declared(function)[0], specs.parameters_of(function, run.backend), run.backend, "")
     declared = [name for name in DECLARATIONS[:7] if getattr(spec, name) != getattr(Spec, name)]
     reached = {name for name, reach in run.coverage.items() if reach.reached}
     if "gradients" not in run.properties or not run.properties["gradients"].checked:

@@ -10,8 +10,11 @@ from attncheck.harness.search.loop import Search
 from attncheck.harness.subject import Subject
 from attncheck.harness.worker.processes import Target
 from attncheck.kernels.contract import Spec
+from attncheck.kernels.kind import KIND
 from attncheck.kernels.properties import PROPERTIES
 from attncheck.kernels.signature import read_spec
+
+EVERY_FEATURE = KIND.full_spec()
 
 
 class Backends(contextlib.ExitStack):

@@ -18,10 +18,9 @@ from attncheck.harness.faults.ledger import read_ledgers
 from attncheck.harness.trial import Step, by_name
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
-from attncheck.kernels.generation.strategies import EVERY_FEATURE
 from attncheck.kernels.oracle.expected import expect
 from attncheck.kernels.properties import PROPERTIES
-from harnessing import CountedSearch
+from harnessing import EVERY_FEATURE, CountedSearch
 
 CPU = torch.device("cpu")
 SHIPPED = read_ledgers([files(adapters) / "known_findings.toml"]).known

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from attncheck import cases
 from attncheck.adapters import flash, flash4, sdpa, torch_packed, xformers
 from attncheck.kernels.case import Case
 from attncheck.kernels.conventions import present
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.generation.strategies import cases
 from attncheck.kernels.oracle.problem import unfold
 from harnessing import spec_of
 

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
+from attncheck import cases
 from attncheck.harness.data.call import Tensor
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import CACHE_FIELDS, Case
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.generation.strategies import EVERY_FEATURE, cases
 from attncheck.kernels.oracle.expected import ANY_FINITE, expect
+from harnessing import EVERY_FEATURE
 
 
 def solve(q, k, v, dout=None, **options):

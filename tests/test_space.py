@@ -1,13 +1,19 @@
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import tomli
+import tomli_w
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attncheck import cases
 from attncheck.harness.data.dtypes import rounded
+from attncheck.harness.data.stored_case import as_toml, read_case
 from attncheck.harness.search.schedule import Schedule
+from attncheck.harness.sweep import draw_from
 from attncheck.harness.trial import reference
 from attncheck.harness.worker.executor import Executor
 from attncheck.kernels.case import Case
@@ -16,11 +22,9 @@ from attncheck.kernels.conventions import present
 from attncheck.kernels.features import KEYWORDS
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.cost import CEILING, cost
-from attncheck.kernels.generation.engine_life import lives
 from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.generation.strategies import EVERY_FEATURE, cases
 from attncheck.kernels.oracle.geometry import has_empty_rows
-from attncheck.kernels.properties import PROPERTIES
+from harnessing import EVERY_FEATURE
 
 specs = st.builds(
     Spec,
@@ -83,16 +87,23 @@ def test_limits_that_round_sizes_up_never_make_a_case_huge(limits):
     assert max(cost(schedule.small_turn(reference).step.case) for _ in range(1000)) <= CEILING / 10
 
 
-def test_a_seed_fixes_the_sequence_of_cases():
-    def sequence(seed):
-        schedule = Schedule([each for each in PROPERTIES if each.weight], EVERY_FEATURE, seed)
-        return [schedule.next() for _ in range(1100)]
+@settings(max_examples=200)
+@given(cases(wanted=["far_sinks", "one_hot_at_edge"]), st.sampled_from(["", "nan_propagates", "dropout_rate"]))
+def test_a_case_comes_back_from_a_ledger_as_it_was(case, property_name):
+    text = tomli_w.dumps(as_toml(case, property_name))
+    assert read_case(tomli.loads(text), "kernel", property_name) == case
 
-    assert sequence("a") == sequence("a") != sequence("b")
+
+def test_a_stored_case_keeps_the_choices_that_its_release_took_from_the_seed():
+    stored = {"sinks": "high", "offset": 16.0, "values": "one_hot"}
+    odd, even = (read_case(stored | {"seed": seed}, "kernel", "nan_propagates") for seed in (5, 4))
+    assert (odd.far_sinks, odd.offset_alternates, odd.one_hot_at_edge, odd.nan_in) == (True, True, True, "v")
+    assert even == Case(**stored, nan_in="k", seed=4)
 
 
-def test_the_state_machine_takes_every_kind_of_step():
-    actions = {action for life in lives(30, seed=0) for action, _, _ in life}
+def test_a_serving_engine_takes_every_kind_of_step():
+    strategy, rng = cases(wanted=["steps"]), random.Random(0)
+    actions = {action for _ in range(30) for action, _, _ in draw_from(strategy, rng)[0].steps}
     assert actions == {"prefill", "decode", "fork", "roll_back", "free"}
 
 

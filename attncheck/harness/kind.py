@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from attncheck.harness.chooser import Chooser
+from attncheck.harness.choices import Draw, Usual
 from attncheck.harness.data import measures
 from attncheck.harness.data.call import BaseCall, Request
 from attncheck.harness.data.case import BaseCase
@@ -69,6 +69,11 @@ class Kind(ABC, Generic[Case, Spec, Call]):
     def read_spec(self, declared: Spec, parameters: list[Parameter] | None, name: str, device_type: str) -> Spec:
         """Adds the keywords that the signature names. Raises UsageError if the backend cannot be called."""
 
+    def full_spec(self) -> Spec:
+        """Of a backend that has every feature."""
+        keywords = (keyword for each in self.features for keyword in (*each.keywords, *each.extra_keywords))
+        return self.spec_type(keywords=frozenset(keywords))
+
     def missing(self, spec: Spec) -> tuple[str, ...]:
         return tuple(feature.field for feature in self.features if not spec.keywords.issuperset(feature.keywords))
 
@@ -78,11 +83,15 @@ class Kind(ABC, Generic[Case, Spec, Call]):
 
     # Cases
 
-    usual_choices: Mapping[str, tuple[Any, ...]] = {}
-
     @abstractmethod
-    def draw_case(self, choose: Chooser, spec: Spec, wanted: Collection[str], largest: float) -> Case:
-        """A case inside the limits, with the `wanted` fields on where it can, costing about `largest` at most."""
+    def draw_case(
+        self, draw: Draw, spec: Spec, wanted: Collection[str], fixed: Mapping[str, Any], largest: float
+    ) -> Case:
+        """A fitted case, with `wanted` fields on and `fixed` ones set where it can, costing about `largest` at most."""
+
+    def usual_choices(self, spec: Spec) -> Usual:
+        """Where to look while a backend has taken no case."""
+        return {}
 
     @abstractmethod
     def fit(self, case: Case, spec: Spec) -> Case:
@@ -204,7 +213,7 @@ class Kind(ABC, Generic[Case, Spec, Call]):
 
     # The user's model
 
-    def focus(self, workload: Workload, case: Case, choose: Any) -> Case:
+    def focus(self, draw: Draw, workload: Workload, case: Case) -> Case:
         return case
 
     def as_the_model(self, workload: Workload, case: Case) -> Case:

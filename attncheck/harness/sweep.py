@@ -1,70 +1,64 @@
-"""A Chooser that favours pairs of choices which have not yet met, and moves towards accepted cases."""
+"""The sweep: our Hypothesis backend. Each choice follows its weights, or repeats that of an earlier case.
+
+Hypothesis's own engine keeps close to the cases that it has tried, which here would leave most shapes unmet.
+"""
+
+from __future__ import annotations
 
 import random
-from collections import deque
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
+from hypothesis.internal.conjecture.data import ConjectureData
+from hypothesis.internal.conjecture.providers import HypothesisProvider
+from hypothesis.strategies import SearchStrategy
 
-from attncheck.harness.chooser import Weights
+Drawn = TypeVar("Drawn")
+Choices = dict[int, int | bool]  # what came of each choice, by its label
 
-MOST_CHOICES = 1024
+
+class Sweep(HypothesisProvider):
+    """What no case is made of, such as a user's floats, is drawn as Hypothesis would."""
+
+    def __init__(self, conjecturedata: Any, /, like: Choices | None = None) -> None:
+        super().__init__(conjecturedata)
+        self.rng: random.Random = conjecturedata._random
+        self.like = like or {}
+        self.made: Choices = {}
+        self._label = 0
+
+    def span_start(self, label: int, /) -> None:
+        self._label = label
+
+    def draw_boolean(self, p: float = 0.5) -> bool:
+        choice = self.rng.random() < p
+        if 0 < p < 1:
+            choice = bool(self.like.get(self._label, choice))
+        self.made[self._label] = choice
+        return choice
+
+    def draw_integer(
+        self,
+        min_value: int | None = None,
+        max_value: int | None = None,
+        *,
+        weights: dict[int, float] | None = None,
+        shrink_towards: int = 0,
+    ) -> int:
+        if min_value is None or max_value is None:
+            return super().draw_integer(min_value, max_value, shrink_towards=shrink_towards)
+        if weights is None or len(weights) <= max_value - min_value:  # not one of our tables
+            return self.rng.randint(min_value, max_value)
+        choice = self.like.get(self._label, -1)
+        if choice not in weights:
+            choice = self.rng.choices(list(weights), list(weights.values()))[0]
+        self.made[self._label] = choice
+        return choice
 
 
-class Sweep:
-    def __init__(self, seed: str, usual: Any) -> None:
-        self.usual = usual
-        self.rng = random.Random(seed)
-        self.ids: dict[tuple[str, Any], int] = {}
-        self.unmet = np.ones((MOST_CHOICES, MOST_CHOICES), np.int8)
-        self.accepted: deque[dict[Any, Any]] = deque(maxlen=64)
-        self.refusal_rate = 0.0
-        self.begin()
-
-    def begin(self) -> None:
-        """Starts a case. Where many are refused, it is a small change to one that was not."""
-        self.chosen: list[int] = []
-        self.made: dict[Any, Any] = {}
-        self.novelty = np.zeros(MOST_CHOICES, np.int8)
-        mutate = self.rng.random() < min(0.9, 2 * self.refusal_rate - 0.3)
-        self.parent = self._parent() if mutate else {}
-
-    def end(self, accepted: bool) -> None:
-        self.unmet[np.ix_(self.chosen, self.chosen)] = 0
-        if not self.parent:
-            self.refusal_rate += 0.1 * ((not accepted) - self.refusal_rate)
-        if accepted:
-            self.accepted.append(self.made)
-
-    def pick(self, name: str, options: Weights) -> Any:
-        if self._inherits(("pick", name)) and self.parent["pick", name] in options:
-            option = self.parent["pick", name]
-        else:
-            # Of two weighted draws, the one that meets more new partners: rare options stay rare.
-            drawn = self.rng.choices(list(options), list(options.values()), k=2)
-            option = max(drawn, key=lambda option: self.novelty[self._id(name, option)] > 1)
-        self.made["pick", name] = option
-        self.chosen.append(self._id(name, option))
-        self.novelty += self.unmet[self.chosen[-1]]
-        return option
-
-    def chance(self, name: str, probability: float) -> bool:
-        key = ("chance", name)
-        self.made[key] = self.parent[key] if self._inherits(key) else self.rng.random() < probability
-        return bool(self.made[key])
-
-    def below(self, name: str, limit: int) -> int:
-        return self.rng.randrange(limit)
-
-    def _parent(self) -> dict[Any, Any]:
-        if self.accepted:
-            return self.rng.choice(self.accepted)
-        return {("pick", name): self.rng.choice(options) for name, options in self.usual.items()}
-
-    def _inherits(self, key: tuple[str, str]) -> bool:
-        return key in self.parent and (not self.accepted or self.rng.random() < 0.85)
-
-    def _id(self, name: str, option: Any) -> int:
-        if len(self.ids) < MOST_CHOICES:
-            return self.ids.setdefault((name, option), len(self.ids))
-        return self.ids.get((name, option), 0)
+def draw_from(
+    strategy: SearchStrategy[Drawn], rng: random.Random, like: Choices | None = None
+) -> tuple[Drawn, Choices]:
+    """One example, and the choices that made it. Those in `like` are made the same way again."""
+    data = ConjectureData(random=rng, provider=Sweep, provider_kw={"like": like})
+    assert isinstance(data.provider, Sweep)
+    return data.draw(strategy), data.provider.made

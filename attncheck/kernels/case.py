@@ -47,6 +47,7 @@ class Case(BaseCase):
     softcap: float | None = None
     alibi: bool = False
     sinks: Literal["normal", "high", "low"] | None = None
+    far_sinks: bool = False  # high sinks are near 96, not 8
     dropout_p: float = 0.0
     return_lse: bool = False
     mask: MaskPattern | None = None
@@ -78,7 +79,9 @@ class Case(BaseCase):
 
     logits: Logits = "normal"
     offset: float = 0.0  # added to every score, through q and k
+    offset_alternates: bool = False  # only every other query has the offset
     values: Values = "normal"
+    one_hot_at_edge: bool = False  # a one-hot V reads the keys from a tile's edge on, not the last ones
     upstream: Upstream = "normal"
     q_layout: Layout = "contiguous"
     k_layout: Layout = "contiguous"
@@ -87,7 +90,14 @@ class Case(BaseCase):
     bias_layout: Layout = "contiguous"
     dout_layout: Layout = "contiguous"
     sliced_vectors: bool = False  # kv_lens, alibi_slopes and sinks are contiguous slices of longer tensors
-    seed: int = 0
+
+    # Each of these is read by a few properties only.
+    nan_in: Literal["q", "k", "v"] = "q"
+    huge_hidden_keys: bool = False
+    dropout_room: Literal["even", "keys", "queries", "batch"] = "even"
+    dropout_ragged: bool = False
+
+    seed: int = 0  # of its numbers, and of nothing else
 
     @property
     def group(self) -> int:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
+import random
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
+from hypothesis import strategies as st
 
 from attncheck.harness.data.dtypes import rounded
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.subject import Subject
-from attncheck.harness.sweep import Sweep
+from attncheck.harness.sweep import draw_from
 from attncheck.harness.trial import Step, reference
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import DECLARATIONS, Spec
@@ -133,10 +135,10 @@ class Discovery:
         """Varied cases with these features and no others."""
         if any(name in self.spec.missing for name in features):
             return []
-        sweep, probes = Sweep(" ".join(features), {}), []
+        cases = st.composite(draw_case)(self.spec, features, {}, 30_000)
+        rng, probes = random.Random(" ".join(features)), []
         for _ in range(40 if self.subject.pace.quickest < 0.01 else 8):
-            sweep.begin()
-            drawn = vars(draw_case(sweep, self.spec, features, largest=30_000))
+            drawn = vars(draw_from(cases, rng)[0])
             kept = {name: drawn[name] for name in Case.plain() if name in (*KEPT_IN_PROBES, *features)}
             probes.append(fit(Case().edit(**kept | fixed), self.spec))
         return probes

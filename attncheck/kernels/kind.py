@@ -41,7 +41,7 @@ class Kernels(Kind[Case, Spec, Call]):
     missing = staticmethod(signature.missing)
     decorator_hint = staticmethod(discovery.decorator_hint)
 
-    usual_choices = space.USUAL_CHOICES
+    usual_choices = staticmethod(space.usual_choices)
     draw_case = staticmethod(space.draw_case)
     fit = staticmethod(limits.fit)
     cost = staticmethod(costs.cost)
@@ -76,6 +76,7 @@ class Kernels(Kind[Case, Spec, Call]):
     as_the_model = staticmethod(model.as_the_model)
     model_meets = staticmethod(model.model_meets)
 
+    migrated = staticmethod(stored.migrated)
     check_stored_case = staticmethod(stored.check_stored_case)
     check_stored_call = staticmethod(stored.check_stored_call)
     basis_of = staticmethod(stored.basis_of)

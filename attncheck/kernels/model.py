@@ -1,8 +1,9 @@
 """The user's own model: where the search spends most of its time, and which faults it can meet."""
 
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import cast
 
+from attncheck.harness.choices import Draw, chance, one_of, weighted
 from attncheck.harness.data.case import MAX_ELEMENTS
 from attncheck.harness.data.workload import Workload
 from attncheck.harness.faults.investigation import Fault
@@ -38,26 +39,31 @@ def as_the_model(workload: Workload, case: Case) -> Case:
     return pin(workload, case.edit(batch=1, q_len=2, kv_len=2))
 
 
-def focus(workload: Workload, case: Case, sweep: Any) -> Case:
+def focus(draw: Draw, workload: Workload, case: Case) -> Case:
     """Pins a share of the cases. They are far larger than the rest, so they take most of the time."""
-    if sweep.rng.random() > 0.4:
+    if not draw(chance("as the model", 0.4)):
         return case
     case = pin(workload, case).edit(batch=min(case.batch, 2))
-    if sweep.rng.random() < 0.04:
-        edges = [workload.max_len, *([workload.window + 1, 2 * workload.window] if workload.window else [])]
-        longest = min(workload.max_len, MAX_ELEMENTS // 16 // max(workload.head_dim, workload.v_dim or 0))
-        kv_len = max(1, min(longest, sweep.rng.choice(edges)) - sweep.rng.choice((0, 0, 1, 37)))
-        case = case.without("sequences", "page_size", "cache_rows", "mask", "bias", "grads")
-        case = case.edit(kv_len=kv_len, kv_lens=case.kv_lens and (max(1, kv_len - 5),))
-        # One KV head and its group keep a long context in bounded memory.
-        group = max(1, min(case.group, 2**20 // kv_len))
-        return case.edit(batch=1, kv_heads=1, group=group, q_len=sweep.rng.choice((1, 1, 4, 33)))
-    while cost(case) > 1.5e6 and max(case.q_len, case.kv_len) > 1:
-        longer = "q_len" if case.q_len > case.kv_len // 4 else "kv_len"
+    if draw(chance("long context", 0.04)):
+        return _with_long_context(draw, workload, case)
+    while cost(case) > 1.5e6 and (case.q_len > 1 or case.kv_len > 4):
+        longer = "q_len" if case.q_len > max(1, case.kv_len // 4) else "kv_len"
         case = case.without("sequences").edit(**{longer: getattr(case, longer) // 2 | 1})
-        if case.q_len == 1 and case.kv_len <= 4:
-            break
     return case
+
+
+def _with_long_context(draw: Draw, workload: Workload, case: Case) -> Case:
+    edges = [workload.max_len]
+    if workload.window:
+        edges += [workload.window + 1, 2 * workload.window]
+    longest = min(workload.max_len, MAX_ELEMENTS // 16 // max(workload.head_dim, workload.v_dim or 0))
+    kv_len = min(longest, draw(one_of("context", edges)))
+    kv_len = max(1, kv_len - draw(weighted("context short by", {0: 2, 1: 1, 37: 1})))
+    case = case.without("sequences", "page_size", "cache_rows", "mask", "bias", "grads")
+    case = case.edit(kv_len=kv_len, kv_lens=case.kv_lens and (max(1, kv_len - 5),))
+    # One KV head and its group keep a long context in bounded memory.
+    group = max(1, min(case.group, 2**20 // kv_len))
+    return case.edit(batch=1, kv_heads=1, group=group, q_len=draw(weighted("new tokens", {1: 2, 4: 1, 33: 1})))
 
 
 def model_meets(workload: Workload, fault: Fault, subject: Subject) -> bool | None:

@@ -12,6 +12,29 @@ from attncheck.kernels.measures import NAN_MEASURES
 from attncheck.kernels.oracle.expected import expect
 
 
+def migrated(fields: dict[str, Any], property_name: str) -> dict[str, Any]:
+    """Release 0.1.0 took these choices from the seed. A stored case that does not state them still means that."""
+    seed = fields.get("seed", 0)
+    if not isinstance(seed, int):
+        return fields
+    implied = {
+        "far_sinks": fields.get("sinks") == "high" and seed % 2 == 1,
+        "offset_alternates": bool(fields.get("offset")) and seed % 4 != 0,
+        "one_hot_at_edge": fields.get("values") == "one_hot" and seed % 2 == 1,
+    }
+    by_property: dict[str, dict[str, Any]] = {
+        "nan_propagates": {"nan_in": "qkv"[seed % 3]},
+        "future_perturbation": {"huge_hidden_keys": seed % 2 == 1},
+        "padding_isolation": {"huge_hidden_keys": seed % 2 == 1},
+        "dropout_rate": {
+            "dropout_room": ("even", "even", "keys", "queries", "batch")[seed % 5],
+            "dropout_ragged": seed % 3 == 0,
+        },
+    }
+    implied |= by_property.get(property_name, {})
+    return {name: value for name, value in implied.items() if value != Case.plain()[name]} | fields
+
+
 def check_stored_case(case: Case) -> None:
     for name in ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "out_dim"):
         if getattr(case, name) < 1:

@@ -162,5 +162,5 @@ def _is_borderline(lab: Lab, reproducer: Reproducer) -> bool:
         return True
     if lab.out_of_time or not case.kind.seed_sets_only_values(case):
         return False
-    reseeded = [lab.moved(reproducer, case.edit(seed=case.seed + 4 * n)) for n in range(1, 9)]
+    reseeded = [lab.moved(reproducer, case.edit(seed=case.seed + n)) for n in range(1, 9)]
     return sum(bool(moved and lab.retry(moved)) for moved in reseeded) < 6

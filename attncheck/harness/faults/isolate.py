@@ -63,7 +63,8 @@ def _without_condition(lab: Lab, reproducer: Reproducer, name: str, condition: C
     controls = kind.controls(case, without, name, lab.spec)
     if not controls or holds(name, condition, kind.fit(without, lab.spec)):
         return None
-    if name in kind.on_request and not reproducer.failure.place.claims and len(reproducer.failure.calls) == 1:
+    is_plain_call = not reproducer.failure.place.claims and len(reproducer.failure.calls) == 1
+    if is_plain_call and name in kind.on_request and name in reproducer.step.property.uses:
         # Its own property has no case without it. The reference has, and checks all but that property's claims.
         reproducer = replace(reproducer, step=Step(reference, case))
     return [lab.experiment(reproducer, control) for control in controls]

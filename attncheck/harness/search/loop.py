@@ -184,7 +184,7 @@ class Search:
 
     def _affordable(self, step: Step, turn: Turn) -> bool:
         """A slow backend gets mostly small cases, and now and then as large a one as the budget bears."""
-        if self.catching_up or self.subject.spec.compiles:
+        if turn.teaches or self.catching_up:
             return True
         seconds = max(0.25, self.settings.search_seconds / 20) if turn.may_take_long else 0.25
         return self.subject.pace.affordable(step.case, min(seconds, self.settings.timeout / 8))

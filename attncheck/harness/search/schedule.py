@@ -1,91 +1,127 @@
-"""The sequence of steps that a seed fixes: which property is next, on which case."""
+"""The sequence of steps: which property is next, on which case.
+
+Each turn has a random generator of its own, and what is learnt comes only from turns that are never skipped for
+time. So the sequence follows from the seed and the backend's answers, however slow the machine is.
+"""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count
-from typing import NamedTuple
+import random
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from hypothesis import strategies as st
+
+from attncheck.harness.choices import Draw, chance, one_of, weighted
+from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.spec import BaseSpec
 from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.data.workload import Workload
-from attncheck.harness.sweep import Sweep
+from attncheck.harness.sweep import Choices, draw_from
 from attncheck.harness.trial import Property, Step
+from attncheck.harness.worker.pace import growth, work_of
 
-HYPOTHESIS_EVERY = 32  # steps; its draws cost several times the sweep's, and spread less
-HYPOTHESIS_FROM = 1000  # steps; importing it costs as much as a hundred
-FIRST_CHEAP = 60  # steps, in which every property meets a small case
-SMALL = 1500  # a cost
-DRAWS = 60  # for one step, before its property is passed over this time
+FIRST_SMALL = 60  # turns, in which every property meets a small case
+SMALL, ANY_COST = 1500, 1e9
+DRAWS = 60  # for one turn, before its property is passed over this time
+KEPT_CHOICES = 0.85  # the share that a case takes over from an accepted one
 
 
 class Turn(NamedTuple):
     step: Step
-    explores_known_faults: bool
+    explores_known_faults: bool  # another fault may lie behind a known one
     may_take_long: bool
-    follows_accepted: bool
-    teaches: bool = True
+    choices: Choices
+    follows_accepted: bool  # its case is a small change to one that the backend took, or is likely to take
+    teaches: bool  # it is small enough to run on any machine, so later turns may depend on how it went
+
+
+def cases_for(
+    draw: Draw, chosen: Property, spec: BaseSpec, needs: Trigger, largest: float, workload: Workload | None
+) -> BaseCase | None:
+    """A case for a property, on which `needs` holds; or None if this draw gave none."""
+    kind = spec.kind
+    wanted = [*chosen.uses, *(name for name in needs if name in kind.feature_of)]
+    if available := [name for name in chosen.any_of if name not in spec.missing]:
+        wanted.append(draw(one_of(f"{chosen.name} on", available)))
+    fixed = chosen.fixes | {name: values[0] for name, values in needs.items() if isinstance(values, list)}
+    for name in chosen.varies:
+        fixed[name] = draw(weighted(name, {kind.case_type.plain()[name]: 1, **kind.feature_of[name].values}))
+    case: BaseCase = kind.draw_case(draw, spec, wanted, fixed, largest)
+    if workload:
+        case = kind.focus(draw, workload, case)
+    adapted = chosen.adapt(case, spec)
+    return adapted if adapted and fires(needs, adapted) else None
+
+
+@st.composite
+def _turns(draw: Draw, *arguments: Any) -> tuple[BaseCase | None, bool, bool]:
+    return cases_for(draw, *arguments), draw(chance("explores", 1 / 4)), draw(chance("takes long", 1 / 32))
 
 
 class Schedule:
     def __init__(
         self, properties: Sequence[Property], spec: BaseSpec, seed: str, workload: Workload | None = None
     ) -> None:
-        self.spec, self.workload, self.sweep = spec, workload, Sweep(seed, spec.kind.usual_choices)
+        self.spec, self.seed, self.workload = spec, seed, workload
         self.queue = [(0.0, index, each) for index, each in enumerate(properties)]
-        self.drawn_cases = self._batches(lambda seed: self._from_hypothesis(seed))
-        self.drawn_lives = self._batches(_lives)
         self.taken = 0
+        self._small_taken: Counter[str] = Counter()
+        self._strategies: dict[Any, st.SearchStrategy[Any]] = {}
 
-    def small_turn(self, chosen: Property, needs: Trigger | None = None) -> Turn | None:
-        return self.next(chosen, needs)
+        self._accepted: deque[Choices] = deque(maxlen=64)
+        self._refusal_rate = 0.0
+        ordinary = spec.kind.fit(spec.kind.ordinary_case(), spec)
+        self._teaching_work = tuple(power + 1 for power in work_of(ordinary))
 
-    def next(self, only: Property | None = None, needs: Trigger | None = None) -> Turn | None:
-        """Properties take turns in proportion to their weights. `only` asks for a small case for one."""
-        self.taken += 1
-        chosen, kind, needs = only or self._next_property(), self.spec.kind, needs or {}
-        small = only or self.taken <= FIRST_CHEAP
-        for draw in range(DRAWS):
-            self.sweep.begin()
-            largest = SMALL if small and not self.sweep.parent else 1e9  # a picky backend may take no small case
-            if draw == 0 and not only and self.taken > HYPOTHESIS_FROM and self.taken % HYPOTHESIS_EVERY == 0:
-                case = next(self.drawn_cases)
-            else:
-                choices = [name for name in chosen.any_of if name not in self.spec.missing]
-                wanted = (*chosen.uses, *([self.sweep.rng.choice(choices)] if choices else []))
-                wanted += tuple(name for name in needs if name in kind.feature_of)
-                case = kind.draw_case(self.sweep, self.spec, wanted, largest)
-            case = case.edit(**{name: each[0] for name, each in needs.items() if isinstance(each, list)})
-            if self.workload and not small:
-                case = kind.focus(self.workload, case, self.sweep)
-            if "steps" in chosen.uses:
-                case = case.edit(steps=next(self.drawn_lives))
-            adapted = chosen.adapt(case, self.spec)
-            if adapted and fires(needs, adapted):
-                return Turn(Step(chosen, adapted), not case.seed % 4, not case.seed % 32, bool(self.sweep.parent))
-        return None
-
-    def learn(self, turn: Turn, accepted: bool) -> None:
-        """Whether the backend took the latest step's case."""
-        self.sweep.end(accepted)
-
-    def _next_property(self) -> Property:
+    def next(self) -> Turn | None:
+        """Properties take turns in proportion to their weights."""
         due, index, chosen = self.queue[0]
         heapq.heapreplace(self.queue, (due + 1 / chosen.weight, index, chosen))
-        return chosen
+        self.taken += 1
+        return self._turn(str(self.taken), chosen, {}, is_small=self.taken <= FIRST_SMALL)
 
-    def _from_hypothesis(self, seed: int) -> list:
-        from attncheck.kernels.generation.strategies import cases, sample
+    def small_turn(self, chosen: Property, needs: Trigger | None = None) -> Turn | None:
+        """One out of order, for a property or a feature that has had no case."""
+        purpose = f"{chosen.name} {needs}"
+        self._small_taken[purpose] += 1
+        return self._turn(f"{purpose} {self._small_taken[purpose]}", chosen, needs or {}, is_small=True)
 
-        return sample(cases(self.spec), 24, seed)[1:]  # the first is always the same, plainest one
+    def learn(self, turn: Turn, accepted: bool) -> None:
+        """Whether the backend took the case of a turn that teaches."""
+        if not turn.follows_accepted:
+            self._refusal_rate += 0.1 * ((not accepted) - self._refusal_rate)
+        if accepted and turn.follows_accepted and not self._accepted:  # it may take nothing smaller
+            self._teaching_work = tuple(map(max, self._teaching_work, work_of(turn.step.case)))
+        if accepted:
+            self._accepted.append(turn.choices)
 
-    def _batches(self, draw: Callable[[int], list]) -> Iterator:  # type: ignore[type-arg]
-        base = self.sweep.rng.getrandbits(48)
-        return (item for batch in count() for item in draw(base + batch))
+    def _turn(self, name: str, chosen: Property, needs: Trigger, is_small: bool) -> Turn | None:
+        rng = random.Random(f"{self.seed} {name}")
+        for _ in range(DRAWS):
+            like = self._choices_to_follow(rng)
+            strategy = self._strategy(chosen, needs, is_small and not like)  # a picky backend may take no small case
+            (case, explores, may_take_long), choices = draw_from(strategy, rng, like)
+            if case:
+                return Turn(Step(chosen, case), explores, may_take_long, choices, bool(like), self._teaches(case))
+        return None
 
+    def _strategy(self, chosen: Property, needs: Trigger, is_small: bool) -> st.SearchStrategy[Any]:
+        key = (chosen, repr(needs), is_small)
+        if key not in self._strategies:
+            largest, workload = (SMALL, None) if is_small else (ANY_COST, self.workload)
+            self._strategies[key] = _turns(chosen, self.spec, needs, largest, workload)
+        return self._strategies[key]
 
-def _lives(seed: int) -> list[tuple[tuple[str, int, int], ...]]:
-    from attncheck.kernels.generation.engine_life import lives
+    def _choices_to_follow(self, rng: random.Random) -> Choices:
+        """None, unless the backend refuses most cases."""
+        if rng.random() >= min(0.9, 2.5 * (self._refusal_rate - 0.6)):
+            return {}
+        if not self._accepted:
+            return {label: rng.choice(indices) for label, indices in self.spec.kind.usual_choices(self.spec).items()}
+        return {label: choice for label, choice in rng.choice(self._accepted).items() if rng.random() < KEPT_CHOICES}
 
-    return lives(12, seed)[1:]
+    def _teaches(self, case: BaseCase) -> bool:
+        return self.spec.compiles or not self._accepted or growth(self._teaching_work, work_of(case)) == 1

@@ -17,11 +17,6 @@ def growth(seen: Work, work: Work) -> int:
     return 1 << sum(a - b for a, b in zip(work, seen, strict=True) if a > b)
 
 
-def ordinary_work(case: BaseCase) -> Work:
-    """Of a small case of the same kind: twice its ordinary one in each factor."""
-    return tuple(power + 1 for power in work_of(case.kind.ordinary_case()))
-
-
 class Pace:
     def __init__(self) -> None:
         self.fastest: dict[object, dict[Work, float]] = {}  # for each of the backend's paths
@@ -36,7 +31,8 @@ class Pace:
         """Each is an upper one for a call, if time grows at most in proportion to each factor."""
         work, timings = work_of(case), self.fastest.get(case.kind.path(case), {})
         if self.fastest and len(timings) < 3:  # a first call may be slow for once, and must not close its path for good
-            timings = {ordinary_work(case): self.quickest} | timings
+            small = tuple(power + 1 for power in work_of(case.kind.ordinary_case()))
+            timings = {small: self.quickest} | timings
         for seen, seconds in timings.items():
             yield seconds * growth(seen, work)
 

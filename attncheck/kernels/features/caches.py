@@ -5,16 +5,19 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
+from attncheck.harness.choices import Draw, weighted
 from attncheck.harness.data.call import Tensor
 from attncheck.harness.data.dtypes import FORMATS, Array, rounded
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import Draft, KernelFeature, Rival, Tensors, evenly, ignored
+from attncheck.kernels.generation.serving_steps import draw_steps
 from attncheck.kernels.oracle.problem import Problem
 
 
@@ -54,6 +57,7 @@ APPEND = KernelFeature(
     "append",
     keywords=("k_new", "v_new"),
     over_last_keys=True,
+    share=0.35,
     brings=("kv_lens",),
     never_with=("sequences", "storage"),
     store=_appended,
@@ -85,6 +89,7 @@ ROTARY = KernelFeature(
     extra_keywords={"rotary_interleaved": {"rotary": ["interleaved"]}},
     options={"rotary_interleaved": bool},
     values=evenly(["halves", "interleaved"]),
+    share=0.35,
     brings=("append", "kv_lens"),
     never_with=("sequences", "storage"),
     allowed=lambda spec: None if "rotary_interleaved" in spec.keywords else ["halves"],
@@ -122,6 +127,7 @@ STORAGE = KernelFeature(
     "storage",
     keywords=("k_scale", "v_scale"),
     values=evenly(Spec.storages),
+    share=0.35,
     brings=("kv_lens",),
     never_with=("sequences",),
     allowed=lambda spec: spec.storages,
@@ -149,12 +155,21 @@ def _in_other_rows(call: Call, dense: Call, rng: Generator) -> Call:
 CACHE_ROWS = KernelFeature(
     "cache_rows",
     keywords=("cache_rows",),
+    share=0.35,
     brings=("kv_lens",),
     never_with=("sequences", "page_size"),
     store=_in_other_rows,
     can_be_ignored=False,
     rivals=lambda call, spec, problem: [ignored(call, "cache_rows", cache_rows=np.arange(len(call["q"])))],
 )
+
+
+def _draw_pages(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    size = draw(weighted("page_size", {size: 3 if size < case.kv_len else 1 for size in spec.page_sizes}))
+    past = draw(weighted("past a page's edge", {None: 4, 0: 3, 1: 2, -1: 1}))
+    if past is None:
+        return {"page_size": size}
+    return {"page_size": size, "kv_lens": tuple(max(1, n // size) * size + past for n in case.kv_lens or ())}
 
 
 def _paged(call: Call, dense: Call, rng: Generator) -> Call:
@@ -189,6 +204,8 @@ PAGE_SIZE = KernelFeature(
     "page_size",
     keywords=("block_table",),
     values=evenly(Spec.page_sizes),
+    draw=_draw_pages,
+    share=0.35,
     brings=("kv_lens",),
     never_with=("sequences",),
     allowed=lambda spec: spec.page_sizes,
@@ -211,6 +228,7 @@ NAN_SLOTS = KernelFeature("nan_slots", often=4, fit=_may_hold_nan, needs=("kv_le
 STEPS = KernelFeature(
     "steps",
     on_request=True,
+    draw=lambda draw, case, spec: {"steps": draw_steps(draw)},
     never_with=("sequences",),
     is_list=True,
     least=1,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from numpy.random import Generator
 
+from attncheck.harness.choices import Draw
 from attncheck.harness.data.call import Tensor
 from attncheck.harness.data.dtypes import Array
 from attncheck.harness.data.feature import Feature, Weights
@@ -53,6 +54,8 @@ class KernelFeature(Feature):
 
     # Drawing
     often: float = 1.0  # how often it is on, as a multiple of the case's density of features
+    share: float | None = None  # or the share of cases that have it, whatever their density
+    draw: Callable[[Draw, Case, Spec], dict[str, Any]] | None = None  # its fields, if they depend on the sizes
 
     # Fitting, in this order
     brings: tuple[str, ...] = ()  # features that it switches on, and that a backend must have too
@@ -81,6 +84,9 @@ class KernelFeature(Feature):
     widened: Callable[[Case, int, int], Any] | None = None  # its value in a case with so many more queries and keys
     rivals: Callable[[Call, Spec, Problem], Iterable[Rival]] | None = None
     can_be_ignored: bool = True  # leaving its keyword out gives a rival
+
+    def probability(self, density: float) -> float:
+        return self.share or min(0.9, density * self.often)
 
     def values_for(self, spec: Spec) -> Weights:
         """Those to draw. Fitting would turn each one that the backend lacks into its first, and starve the others."""

@@ -36,6 +36,8 @@ OFFSET = KernelFeature(
     simplest=(16.0, -16.0, 100.0, -100.0, -200.0),
     in_triggers=False,  # `extreme_scores` stands for it
 )
+# The rows without the offset keep a sharp bound.
+OFFSET_ALTERNATES = KernelFeature("offset_alternates", share=0.75, needs=("offset",), in_triggers=False)
 VALUES = KernelFeature(
     "values",
     values=evenly(get_args(Values)[1:], one_hot=3),
@@ -43,6 +45,16 @@ VALUES = KernelFeature(
     allowed=lambda spec: ("normal", "one_hot", "ones") if spec.approximate else None,
     simplest=("index", "one_hot", "normal"),
 )
+ONE_HOT_AT_EDGE = KernelFeature(
+    "one_hot_at_edge",
+    is_recipe=True,
+    share=0.5,  # otherwise the last keys, since a ragged last tile is the likeliest to be wrong
+    fit=lambda draft, spec: draft.values == "one_hot",
+    needs=("values",),
+    simplest=(False,),
+)
+NAN_IN = KernelFeature("nan_in", values=evenly(["k", "v"]), on_request=True, is_recipe=True)
+HUGE_HIDDEN_KEYS = KernelFeature("huge_hidden_keys", on_request=True, words="when hidden keys score about 1e5")
 
 
 def _layouts_of(spec: Spec) -> Sequence[str]:

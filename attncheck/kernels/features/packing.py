@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
+from attncheck.harness.choices import Draw, weighted
 from attncheck.harness.data.call import Tensor
 from attncheck.harness.data.dtypes import rounded
 from attncheck.harness.data.layouts import conform
@@ -14,7 +15,19 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, vector
 from attncheck.kernels.generation import values
+from attncheck.kernels.generation.sizes import up_to
 from attncheck.kernels.oracle.problem import Problem
+
+
+def _draw_sequences(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    indices = range(draw(weighted("sequence count", {1: 1, 2: 4, 3: 4, 5: 1})))
+    queries = [up_to(draw, f"queries {index}", min(case.q_len, 300)) for index in indices]
+    relation = draw(weighted("key counts", {"equal": 3, "equal_in_total": 1, "free": 5}))
+    if relation == "free":
+        keys = [up_to(draw, f"keys {index}", min(case.kv_len, 300)) for index in indices]
+    else:
+        keys = queries if relation == "equal" else queries[::-1]
+    return {"sequences": tuple(zip(queries, keys, strict=True))}
 
 
 def _packed(call: Call, spec: Spec, rng: Generator) -> Tensors:
@@ -55,6 +68,8 @@ SEQUENCES = KernelFeature(
     "sequences",
     keywords=("cu_seqlens",),
     extra_keywords={"cu_seqlens_k": {"sequences": True, "lengths_differ": True}},
+    often=0,  # it is drawn as a family of cases
+    draw=_draw_sequences,
     plainest=lambda draft: ((draft.q_len, draft.kv_len),),
     build=_packed,
     read=_read_sequences,
@@ -67,6 +82,10 @@ SEQUENCES = KernelFeature(
     can_be_ignored=False,
     rivals=lambda call, spec, problem: [ignored(call, "cu_seqlens", cu_seqlens=None, cu_seqlens_k=None)],
 )
+
+
+def _draw_kv_lens(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    return {"kv_lens": tuple(up_to(draw, f"kv_lens {row}", case.kv_len) for row in range(min(case.batch, 4)))}
 
 
 def _padded(call: Call, spec: Spec, rng: Generator) -> Tensors:
@@ -114,6 +133,8 @@ KV_LENS = KernelFeature(
     "kv_lens",
     keywords=("kv_lens",),
     hides_keys=True,
+    often=1.2,
+    draw=_draw_kv_lens,
     plainest=lambda draft: (draft.kv_len,),
     never_with=("sequences",),
     per_row=True,
@@ -128,9 +149,16 @@ KV_LENS = KernelFeature(
     rivals=_kv_lens_rivals,
 )
 
+
+def _draw_kv_starts(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    return {"kv_starts": tuple(up_to(draw, f"start {row}", end) for row, end in enumerate(case.kv_lens or ()))}
+
+
 KV_STARTS = KernelFeature(
     "kv_starts",
     keywords=("kv_starts",),
+    share=0.35,
+    draw=_draw_kv_starts,
     brings=("kv_lens",),
     plainest=lambda draft: (0,),
     never_with=("sequences", "page_size"),

@@ -1,13 +1,16 @@
 """What a query sees because of where it sits. `oracle/geometry.py` has the formulas."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from attncheck.harness.choices import Draw, chance, one_of, weighted
 from attncheck.harness.data.trigger import Condition
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival
+from attncheck.kernels.generation.sizes import distance
 from attncheck.kernels.oracle.problem import Problem
 
 
@@ -31,6 +34,16 @@ CAUSAL = KernelFeature(
     when_off={"causal": False},
     rivals=_causal_rivals,
 )
+
+
+def _draw_window(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    def side(name: str) -> int:
+        if draw(chance(f"wide {name}", 0.06)):  # as models have, on a short prompt
+            return int(draw(one_of(f"wide {name}", (2**8, 2**12, 2**15, 2**16, 2**17))))
+        return distance(draw, name, max(case.q_len, case.kv_len))
+
+    sides = "left" if spec.one_sided_window else draw(weighted("window sides", {"left": 4, "both": 4, "right": 1}))
+    return {"window": (None if sides == "right" else side("left"), None if sides == "left" else side("right"))}
 
 
 def _fit_window(draft: Draft, spec: Spec) -> Reach | None:
@@ -102,6 +115,7 @@ WINDOW = KernelFeature(
     positional="the window",
     reach=lambda window: window,
     of_the_model=True,
+    draw=_draw_window,
     plainest=lambda draft: (1, 1),
     fit=_fit_window,
     presented=_counted_as_declared,

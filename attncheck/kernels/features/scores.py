@@ -94,7 +94,7 @@ ALIBI = KernelFeature(
 
 def _sinks(call: Call, spec: Spec, rng: Generator) -> Tensors:
     case = call.case
-    centre = {"normal": 0, "high": 96 if case.seed % 2 else 8, "low": -96}[case.sinks or "normal"]
+    centre = {"normal": 0, "high": 96 if case.far_sinks else 8, "low": -96}[case.sinks or "normal"]
     return {"sinks": vector(case, values.with_zeros(rng, values.normal(rng, case.q_heads)) + centre, "float32")}
 
 
@@ -106,6 +106,9 @@ SINKS = KernelFeature(
     build=_sinks,
     axes="h",
     simplest=("normal",),
+)
+FAR_SINKS = KernelFeature(
+    "far_sinks", share=0.5, fit=lambda draft, spec: draft.sinks == "high", needs=("sinks",), in_triggers=False
 )
 
 

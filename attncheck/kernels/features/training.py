@@ -21,6 +21,11 @@ DROPOUT = KernelFeature(
     simplest=(0.5,),
     can_be_ignored=False,
 )
+# For the statistical tests: the axis with room for a mask to repeat along it, and whether the last tile is ragged.
+DROPOUT_ROOM = KernelFeature(
+    "dropout_room", values={"keys": 0.5, "queries": 0.5, "batch": 0.5}, on_request=True, is_recipe=True
+)
+DROPOUT_RAGGED = KernelFeature("dropout_ragged", values={True: 0.5}, on_request=True, is_recipe=True, simplest=(False,))
 
 
 def _fit_grads(draft: Draft, spec: Spec) -> tuple[str, ...]:

@@ -1,13 +1,22 @@
 """What a case costs, and how one that costs too much is cut down."""
 
-from attncheck.harness.chooser import Chooser, Weights
+from attncheck.harness.choices import Draw, chance, weighted
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.generation.limits import fit
 
 # Spend by cost: most cases are tiny, and a few are large.
-ALLOWANCES: Weights = {20_000: 72, 60_000: 21, 200_000: 5.5, 1_200_000: 1.5}
+ALLOWANCES = {20_000: 72, 60_000: 21, 200_000: 5.5, 1_200_000: 1.5}
 CEILING = 6_000_000  # room for 65,537 batch rows of head dim 64
+
+# Each cut lowers one size to a number. They are made in order, until the case is affordable.
+Cut = tuple[str, int]
+WIDTH_CUTS = [("v_dim", 8), ("head_dim", 8), ("batch", 2), ("kv_heads", 2), ("group", 3), ("batch", 1)]
+WIDTH_CUTS += [("kv_heads", 1), ("group", 1), ("head_dim", 2), ("v_dim", 2)]
+# These keep batch rows and grouped heads beside long sequences.
+NARROW_FIRST = [("v_dim", 2), ("head_dim", 2), ("batch", 2), ("kv_heads", 2), ("group", 2), ("kv_heads", 1)]
+NARROW_FIRST += [("batch", 1), ("kv_heads", 1), ("group", 1)]
+LENGTHS = ("q_len", "kv_len")
 
 
 def cost(case: Case) -> float:
@@ -26,10 +35,10 @@ def generous_bytes(case: Case) -> int:
     return case.batch * case.q_heads * queries * keys * (32 + 4 * max(case.head_dim, case.out_dim))
 
 
-def trimmed(case: Case, spec: Spec, choose: Chooser, largest: float) -> Case:
+def affordable(draw: Draw, case: Case, spec: Spec, largest: float) -> Case:
     """Cuts sizes down until the case is affordable, sparing one of them, so that any can be extreme."""
-    allowance = min(largest, choose.pick("allowance", ALLOWANCES))
-    if cost(case) <= allowance or spec.compiles:
+    allowance = min(largest, draw(weighted("allowance", ALLOWANCES)))
+    if spec.compiles or _price(case, spec) <= allowance:
         return case
     extremes = {
         "kv_len": case.kv_len / 64,
@@ -39,36 +48,44 @@ def trimmed(case: Case, spec: Spec, choose: Chooser, largest: float) -> Case:
         "group": case.group / 2,
         "head_dim": max(case.head_dim, case.out_dim) / 24,
     }
-    spared = choose.pick("spared", extremes)
-    rare = extremes[spared] > 100  # seldom drawn, so worth its price when it is
-    allowance = min(largest, max(allowance, 500_000)) if rare else allowance
-    square = case.q_len == case.kv_len and not rare
-    cuts = [("v_dim", 8), ("head_dim", 8), ("batch", 2), ("kv_heads", 2), ("group", 3), ("batch", 1)]
-    cuts += [("kv_heads", 1), ("group", 1), ("head_dim", 2), ("v_dim", 2)]
-    if choose.chance("narrow_first", 0.4):  # keeps batch rows and grouped heads beside long sequences
-        cuts = [("v_dim", 2), ("head_dim", 2), ("batch", 2), ("kv_heads", 2), ("group", 2), ("kv_heads", 1), *cuts[5:8]]
-    lengths = [(name, most) for most in (513, 129, 65, 17, 3, 1) for name in ("q_len", "kv_len")]
-    at = choose.pick("cut_lengths_at", {0: 1, 2: 1, 5: 2, 8: 3})
-    order = [*cuts[:at], *lengths[:6], *cuts[at:], *lengths[6:]]
-    kept = {"q_len", "kv_len"} if square and "_len" in spared else {spared}
-    kept |= {"v_dim"} if spared == "head_dim" else set()
-    order = [cut for cut in order if cut[0] not in kept] + [(spared, most) for most in (513, 129, 65) if not rare]
-    for name, most in order:
-        if cost(fit(case, spec) if spec.head_dims or spec.equal_lengths else case) <= allowance:
+    spared = draw(weighted("spared", extremes))
+    is_rare = extremes[spared] > 100  # seldom drawn, so worth its price when it is
+    if is_rare:
+        allowance = min(largest, max(allowance, 500_000))
+    stays_square = case.q_len == case.kv_len and not is_rare
+    kept = {spared, "v_dim"} if spared == "head_dim" else {spared}
+    if stays_square and spared in LENGTHS:
+        kept.update(LENGTHS)
+    cuts = [cut for cut in _draw_cuts(draw) if cut[0] not in kept]
+    if not is_rare:
+        cuts += [(spared, most) for most in (513, 129, 65)]
+    case = _cut_down(case, spec, cuts, allowance, stays_square)
+    # Limits that tie lengths together, or round them up, can leave even the spared size far too costly.
+    last_cuts = [(name, most) for most in (2049, 513, 129, 17, 1) for name in (spared, *LENGTHS)]
+    return _cut_down(case, spec, last_cuts, min(CEILING, 8 * largest), stays_square)
+
+
+def _draw_cuts(draw: Draw) -> list[Cut]:
+    widths = NARROW_FIRST if draw(chance("narrow first", 0.4)) else WIDTH_CUTS
+    long, short = ([(name, most) for most in steps for name in LENGTHS] for steps in ((513, 129, 65), (17, 3, 1)))
+    at = draw(weighted("lengths cut at", {0: 1, 2: 1, 5: 2, 8: 3}))
+    return [*widths[:at], *long, *widths[at:], *short]
+
+
+def _cut_down(case: Case, spec: Spec, cuts: list[Cut], allowance: float, stays_square: bool) -> Case:
+    price = _price(case, spec)
+    for name, most in cuts:
+        if price <= allowance:
             break
-        if (size := getattr(case, name) or 0) > most:
+        size = getattr(case, name) or 0
+        if size > most:
             smaller = (size - 2) % (most - 1) + 2 if most > 8 else most  # keeps a length's place in its tile
-            names = ("q_len", "kv_len") if square and "_len" in name else (name,)
+            names = LENGTHS if stays_square and name in LENGTHS else (name,)
             case = case.edit(**dict.fromkeys(names, smaller))
+            price = _price(case, spec)
     return case
 
 
-def capped(case: Case, spec: Spec, largest: float) -> Case:
-    """Halves sizes of a fitted case: limits that round lengths up, or tie them, can multiply its cost."""
-    while cost(case) > min(CEILING, 8 * largest) and not spec.compiles:
-        names = ("batch", "kv_heads", "group", "q_len", "kv_len", "head_dim")
-        smaller = min((fit(case.edit(**{name: (getattr(case, name) + 1) // 2}), spec) for name in names), key=cost)
-        if cost(smaller) >= cost(case):
-            break
-        case = smaller
-    return case
+def _price(case: Case, spec: Spec) -> float:
+    """Its cost once it is fitted. Only these limits make a case larger."""
+    return cost(fit(case, spec) if spec.head_dims or spec.equal_lengths or spec.length_multiple > 1 else case)

@@ -1,98 +1,114 @@
-"""The space of cases, defined once. The sweep and Hypothesis both draw from it, each through a Chooser."""
+"""The space of a kernel's cases, as the body of one Hypothesis strategy."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from attncheck.harness.chooser import Chooser, Weights
-from attncheck.kernels.case import LAYOUT_FIELDS, Case
+from attncheck.harness.choices import Draw, Usual, below, chance, one_of, usually, weighted
+from attncheck.kernels.case import CACHE_FIELDS, Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features import FEATURE_OF
-from attncheck.kernels.features.definition import evenly as _evenly
-from attncheck.kernels.generation.cost import capped, trimmed
-from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.generation.sizes import draw_sequences, draw_sizes, up_to, window_side
+from attncheck.kernels.features import FEATURE_OF, FEATURES
+from attncheck.kernels.features.definition import KernelFeature, evenly
+from attncheck.kernels.generation.cost import ALLOWANCES, affordable
+from attncheck.kernels.generation.limits import fit, required
+from attncheck.kernels.generation.sizes import draw_sizes, usual_sizes
 
-DRAWN_FIRST = "causal scale softcap alibi sinks dropout_p return_lse mask mask_shape bias bias_holes bias_shape bias_float32 key_mask empty_rows cache_rows shared_prefix append rotary rotary_partial nan_slots grads forward_between refilled sliced_vectors mode logits offset values upstream"  # noqa: E501
-OPTIONS = {name: dict(FEATURE_OF[name].values) for name in (*DRAWN_FIRST.split(), *LAYOUT_FIELDS)}
-OFTEN = {name: 0 if feature.on_request else feature.often for name, feature in FEATURE_OF.items()}
-CACHE_OPTIONS = ("cache_rows", "append", "rotary", "kv_starts", "page_size", "storage")
-
+# Some cases have few features and some many: fast paths need the one, interactions the other.
+DENSITIES = {0.08: 1.5, 0.2: 3, 0.35: 4, 0.55: 2}
+FAMILIES = {"dense": 6, "cache": 2, "packed": 1}
+FIELDS_OF_FAMILY = {"dense": (), "cache": CACHE_FIELDS, "packed": ("sequences",)}
+LAID_OUT_LIKE_K = {(): 2, ("v_layout",): 2.5, ("v_layout", "q_layout"): 1}
 # A layout is no different from the plain one unless this size is above 1.
-NEEDS_TWO: dict[Any, str] = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
-NEEDS_TWO["broadcast_batch"] = "batch"
+SIZE_FOR_LAYOUT = dict.fromkeys(("broadcast_heads", "transposed", "heads_first", "more_heads"), "kv_heads")
+SIZE_FOR_LAYOUT["broadcast_batch"] = "batch"
 SPAN_TILES = {"pinholes", "documents", "blocks", "suffix"}  # on a small case these are just random masks
-TIED: Weights = {(): 2, ("v_layout",): 2.5, ("v_layout", "q_layout"): 1}
-# Where to look while a backend has taken nothing: even the pickiest take a plain case with some model's sizes.
-_PLAIN_CASE = {"density": (0.08,), "family": ("dense",), "allowance": (1_200_000,), "kv_len_near": (0,)}
-USUAL_CHOICES: dict[str, tuple[Any, ...]] = _PLAIN_CASE | {
-    "relation": ("equal", "equal", "decode", "few"),
-    "kv_len": (128, 128, 256, 16),
-    "head_dim": (16, 32, 64, 64, 128, 128, 256),
-    "batch": (1, 1, 2),
-    "kv_heads": (1, 1, 2, 4, 8),
-    "group": (1, 1, 1, 1, 2, 4, 8, 16),
-}
 
 
-def draw_case(choose: Chooser, spec: Spec, wanted: Collection[str] = (), largest: float = 1e9) -> Case:
-    """A case inside the limits, with the `wanted` fields on where it can, costing about `largest` at most."""
-    # Some cases have few features and some many: fast paths need the one, interactions the other.
-    density = choose.pick("density", {0.08: 1.5, 0.2: 3, 0.35: 4, 0.55: 2})
-    cached = any(name in wanted for name in CACHE_OPTIONS)
-    family = "cache" if cached else choose.pick("family", {"dense": 6, "cache": 2, "packed": 1})
-    if "sequences" in wanted or (wanted and not cached):
-        family = "packed" if "sequences" in wanted else "dense"
-
-    def on(name: str) -> bool:
-        if name in spec.missing:
-            return False
-        if name in CACHE_OPTIONS:
-            return name in wanted or (family == "cache" and choose.chance(name, 0.35))
-        return name in wanted or choose.chance(name, min(0.9, density * OFTEN.get(name, 1)))
-
-    fields = {name: choose.pick(name, _declared(name, spec)) for name in OPTIONS if on(name)}
-    # A soft cap flattens a common offset and a sink swamps it, so mostly an offset comes without them.
-    if "offset" in fields and choose.chance("bare_offset", 0.75):
-        fields = {name: value for name, value in fields.items() if name in wanted or name not in ("softcap", "sinks")}
-    if "k_layout" in fields:  # real callers lay k and v out alike, and often q too
-        fields |= dict.fromkeys(choose.pick("tied", TIED), fields["k_layout"])
-    plural = {*wanted, *(NEEDS_TWO.get(fields.get(name)) for name in LAYOUT_FIELDS[:3])}
-    patterns = {fields.get("mask"), fields.get("bias") and fields.get("bias_holes")}
-    tiled = bool(patterns & SPAN_TILES) and choose.chance("tiled", 0.4)
-    case = Case(seed=choose.below("seed", 2**16)).edit(
-        dtype=choose.pick("dtype", _evenly(spec.dtypes, float32=1.5)),
-        variant=choose.pick("variant", _evenly(spec.variants or [None])),
-        **fields,
-        **draw_sizes(choose, spec, plural, tiled),
+def draw_case(draw: Draw, spec: Spec, wanted: Collection[str], fixed: Mapping[str, Any], largest: float) -> Case:
+    wanted = {*wanted, *required(spec)}
+    features = _draw_features(draw, spec, wanted, fixed)
+    case = Case().edit(
+        dtype=draw(weighted("dtype", evenly(spec.dtypes, float32=1.5))),
+        variant=draw(one_of("variant", spec.variants)) if spec.variants else None,
+        seed=draw(below("seed", 2**16)),
     )
-    case = trimmed(case, spec, choose, largest)
-
-    late: dict[str, Any] = {}
-    if on("window"):
-        sides = choose.pick("window_sides", {"left": 4, "both": 4, "right": 1})
-        left, right = (window_side(choose, name, max(case.q_len, case.kv_len)) for name in ("left", "right"))
-        late["window"] = (None if sides == "right" else left, None if sides == "left" else right)
-    if on("kv_lens") or family == "cache":
-        late["kv_lens"] = tuple(up_to(choose, f"kv_lens{b}", case.kv_len) for b in range(min(case.batch, 4)))
-    if on("kv_starts"):
-        late["kv_starts"] = tuple(up_to(choose, f"start{b}", n) for b, n in enumerate(late["kv_lens"]))
-    if on("page_size"):
-        size = choose.pick("page_size", {size: 1 + 2 * (size < case.kv_len) for size in spec.page_sizes})
-        late["page_size"] = size
-        if (past := choose.pick("past_page_edge", {None: 4, 0: 3, 1: 2, -1: 1})) is not None:
-            late["kv_lens"] = tuple(max(1, n // size) * size + past for n in late["kv_lens"])
-    if on("storage"):
-        late["storage"] = choose.pick("storage", _evenly(spec.storages))
-    if family == "packed":
-        late["sequences"] = draw_sequences(choose, min(case.q_len, 300), min(case.kv_len, 300))
-    return capped(fit(case.edit(**late), spec), spec, largest)
+    case = case.edit(**_draw_values(draw, spec, features))
+    case = _as_callers_have_it(draw, case, wanted)
+    case = case.edit(**draw_sizes(draw, spec, _sizes_above_one(case, wanted), _draw_whole_tiles(draw, case)))
+    case = affordable(draw, case, spec, largest)
+    for feature in features:
+        if feature.draw:
+            case = case.edit(**feature.draw(draw, case, spec))
+    return fit(case.edit(**fixed), spec)
 
 
-def _declared(name: str, spec: Spec) -> Weights:
-    """Fitting would turn every shape that a backend lacks into its first one, and starve the others."""
-    options = OPTIONS[name]
-    if name.endswith("_shape"):
-        return {shape: weight for shape, weight in options.items() if shape in spec.mask_shapes} or options
-    return options
+def usual_choices(spec: Spec) -> Usual:
+    """Where to look while a backend has taken nothing: even the pickiest take a plain case with some model's sizes."""
+    plain = usually("density", DENSITIES, 0.08) | usually("family", FAMILIES, "dense")
+    return plain | usually("allowance", ALLOWANCES, max(ALLOWANCES)) | usual_sizes(spec)
+
+
+def _draw_features(draw: Draw, spec: Spec, wanted: set[str], fixed: Mapping[str, Any]) -> list[KernelFeature]:
+    """Which are on."""
+    density, family = draw(weighted("density", DENSITIES)), _draw_family(draw, spec, wanted)
+    on = {name for name in wanted if name in FEATURE_OF and name not in spec.missing}
+    on |= {"dense": set(), "cache": {"kv_lens"}, "packed": {"sequences"}}[family]
+    on |= {brought for name in on for brought in FEATURE_OF[name].brings}
+    ruled_out = {*spec.missing, *fixed, *(other for name in on for other in FEATURE_OF[name].never_with)}
+    if family != "cache":
+        ruled_out.update(CACHE_FIELDS)
+    for feature in FEATURES:
+        if feature.field in on or feature.field in ruled_out or not _can_join(feature, on, fixed):
+            continue
+        if draw(chance(feature.field, feature.probability(density))):
+            on.update((feature.field, *feature.brings))
+    return [feature for feature in FEATURES if feature.field in on]
+
+
+def _can_join(feature: KernelFeature, on: set[str], fixed: Mapping[str, Any]) -> bool:
+    if feature.on_request or not feature.often or not on.isdisjoint(feature.never_with):
+        return False
+    return not feature.needs or any(name in on or name in fixed for name in feature.needs)
+
+
+def _draw_family(draw: Draw, spec: Spec, wanted: set[str]) -> str:
+    """How the keys are stored."""
+    ruled_out = set(spec.missing)
+    for name in wanted & FEATURE_OF.keys():
+        ruled_out.update(FEATURE_OF[name].never_with)
+    possible = {"dense": FAMILIES["dense"]}
+    for family, fields in FIELDS_OF_FAMILY.items():
+        if wanted.intersection(fields):
+            return family
+        if not ruled_out.issuperset(fields):
+            possible[family] = FAMILIES[family]
+    return draw(weighted("family", possible))  # type: ignore[no-any-return]
+
+
+def _draw_values(draw: Draw, spec: Spec, features: list[KernelFeature]) -> dict[str, Any]:
+    """Of the features whose values do not depend on the sizes."""
+    fields = {}
+    for feature in features:
+        values = feature.values_for(spec)
+        if values and not feature.draw:
+            fields[feature.field] = draw(weighted(feature.field, values)) if len(values) > 1 else next(iter(values))
+    return fields
+
+
+def _as_callers_have_it(draw: Draw, case: Case, wanted: set[str]) -> Case:
+    # A soft cap flattens a common offset and a sink swamps it, so mostly an offset comes without them.
+    if case.offset and draw(chance("bare offset", 0.75)):
+        case = case.without(*({"softcap", "sinks"} - wanted))
+    if case.has("k_layout"):  # real callers lay k and v out alike, and often q too
+        case = case.edit(**dict.fromkeys(draw(weighted("laid out like k", LAID_OUT_LIKE_K)), case.k_layout))
+    return case
+
+
+def _sizes_above_one(case: Case, wanted: set[str]) -> set[str]:
+    layouts = (case.q_layout, case.k_layout, case.v_layout)
+    return wanted | {SIZE_FOR_LAYOUT[layout] for layout in layouts if layout in SIZE_FOR_LAYOUT}
+
+
+def _draw_whole_tiles(draw: Draw, case: Case) -> bool:
+    return bool({case.mask, case.bias_holes} & SPAN_TILES) and draw(chance("whole tiles", 0.4))

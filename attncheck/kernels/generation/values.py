@@ -58,7 +58,7 @@ def queries_and_keys(case: Case, rng: Generator, overflow: bool) -> tuple[Array,
             product = min(product, FORMATS[case.dtype].largest / 3 / max(1, abs(scale)))
         root = 2.0 ** (math.log2(product) // 2)
         q[..., 0], k[..., 0] = math.copysign(root, case.offset * scale), product / root
-        if case.seed % 4:  # every other row stays ordinary, and so keeps a sharp bound
+        if case.offset_alternates:
             q[..., 0] *= sum(np.indices(q_shape[:3], sparse=True)) % 2 == 0
     return q, k
 
@@ -82,9 +82,8 @@ def _profile(case: Case, rng: Generator) -> Array | None:
 def values(case: Case, rng: Generator) -> Array:
     shape = (case.batch, case.kv_heads, case.kv_len, case.out_dim)
     if case.values == "one_hot":
-        # The last keys on half the seeds, since a ragged last tile is the likeliest to be wrong.
         start = max(0, case.kv_len - case.out_dim)
-        return one_hot(shape, min(start, edge(rng, case.kv_len)) if case.seed % 2 else start)
+        return one_hot(shape, min(start, edge(rng, case.kv_len)) if case.one_hot_at_edge else start)
     if case.values == "index":
         count = np.arange(math.prod(shape[:3])).reshape(*shape[:3], 1)
         return ((count + np.arange(case.out_dim)) % 61 + 1).astype(np.float32)

@@ -21,8 +21,8 @@ FALSE_ALARM_ODDS = 1e-12  # for each statistical test
 ROUNDED_RATE = 1 / 128  # kernels compare 8 random bits with a threshold
 FEWEST_PAIRS = 500
 ROLES = ("batch rows", "heads", "queries", "keys")
-# Batch rows, queries and keys. Each of the last three has room for a mask to repeat along one axis.
-SIZES = ((2, 32, 64), (2, 32, 64), (1, 16, 256), (1, 256, 32), (32, 4, 16))
+# Batch rows, queries and keys, for each `dropout_room`.
+SIZES = {"even": (2, 32, 64), "keys": (1, 16, 256), "queries": (1, 256, 32), "batch": (32, 4, 16)}
 
 
 @invariant(supported=lambda s: "dropout_p" in s.keywords, weight=0.2)
@@ -79,13 +79,14 @@ def _likeliest_repeat(centred: Array, counted: Array) -> tuple[int, ...]:
     uses=["dropout_p"],
     fixes=READOUT | {"logits": "zero"},
     without=[*NOT_NOW, "grads", "bias", "alibi", "sinks"],
+    varies=["dropout_room", "dropout_ragged"],
 )
 def dropout_rate(t: Trial) -> None:
     """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
-    batch, q_len, kv_len = SIZES[t.case.seed % len(SIZES)]
+    batch, q_len, kv_len = SIZES[t.case.dropout_room]
     sizes = {"batch": batch, "q_len": q_len, "kv_len": kv_len, "head_dim": kv_len}  # a column of V for each key
     large = t.case.edit(v_dim=None, **{k: max(n, min(getattr(t.case, k), 2 * n)) for k, n in sizes.items()})
-    large = large.edit(kv_len=large.kv_len + 3 * (t.case.seed % 3 == 0))  # a ragged last tile
+    large = large.edit(kv_len=large.kv_len + 3 * t.case.dropout_ragged)
     call = build(fit(large.edit(kv_heads=min(2, large.kv_heads), group=min(2, large.group)), t.spec), t.spec)
     value, allowed = _if_kept(t, call)
     counted, p = value > 2 * allowed, t.case.dropout_p

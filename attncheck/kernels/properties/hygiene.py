@@ -95,10 +95,10 @@ def run_with_nan(t: Trial, name: str) -> tuple[int, int, int]:
     return b, h, i
 
 
-@invariant(without=[*STORAGE_FIELDS, "grads", "return_lse", "offset"], when=lambda c: c.scale != 0)
+@invariant(without=[*STORAGE_FIELDS, "grads", "return_lse", "offset"], varies=["nan_in"], when=lambda c: c.scale != 0)
 def nan_propagates(t: Trial) -> None:
     """NaN in a visible value reaches the output. NaN in a query or a visible key makes its row NaN, or all 0."""
-    name = "qkv"[t.case.seed % 3]
+    name = t.case.nan_in
     b, h, i = run_with_nan(t, name)
     allowed = np.full(t.results[-1]["out"].shape, np.inf)
     allowed[b, h, i, 0] = 0

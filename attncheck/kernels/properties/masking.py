@@ -19,19 +19,28 @@ def _with_loud_keys(t: Trial, loud: Array) -> Call:
     k, v, case = t.call["k"], t.call["v"], t.case
     quiet_keys = case.offset or case.logits == "sharp" or t.spec.approximate
     # Scores of 1e5 get through a mask that only subtracts 1e4. A cache's tail stays within the contract's 100.
-    gain = 2**10 if case.seed % 2 and case.dtype != "float16" and not case.kv_lens else 1
+    gain = 2**10 if case.huge_hidden_keys and case.dtype != "float16" and not case.kv_lens else 1
     k = k if quiet_keys else np.where(loud, junk(t.rng, *k.shape) * gain, k)
     return t.call.changed(k=k, v=np.where(loud, junk(t.rng, *v.shape), 0.0))
 
 
-@invariant(uses=["causal"], without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads"], when=lambda c: c.kv_len > 1)
+@invariant(
+    uses=["causal"],
+    without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads"],
+    varies=["huge_hidden_keys"],
+    when=lambda c: c.kv_len > 1,
+)
 def future_perturbation(t: Trial) -> None:
     """A later key has weight exactly 0, so no change to it reaches an earlier query."""
     future = np.arange(t.case.kv_len) >= max(1, edge(t.rng, t.case.kv_len))
     t.run(_with_loud_keys(t, future[:, None]))
 
 
-@invariant(any_of=["kv_lens", "key_mask"], without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads", "nan_slots"])
+@invariant(
+    any_of=["kv_lens", "key_mask"],
+    without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads", "nan_slots"],
+    varies=["huge_hidden_keys"],
+)
 def padding_isolation(t: Trial) -> None:
     """Padding has weight exactly 0, whatever it holds."""
     real = np.ones((t.case.batch, t.case.kv_len), bool)
@@ -42,7 +51,11 @@ def padding_isolation(t: Trial) -> None:
     t.run(_with_loud_keys(t, ~real[:, None, :, None]))
 
 
-@invariant(any_of=["mask", "bias", "window"], without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads", "nan_slots"])
+@invariant(
+    any_of=["mask", "bias", "window"],
+    without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads", "nan_slots"],
+    varies=["huge_hidden_keys"],
+)
 def hidden_key_isolation(t: Trial) -> None:
     """A key that a mask, a bias or a window hides from a query has weight exactly 0, however high it scores."""
     visible = unfold(t.call, t.spec).visible

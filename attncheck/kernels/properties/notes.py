@@ -78,14 +78,15 @@ def masked_nan(t: Trial) -> None:
 
 
 @invariant(
-    without=_all_but(*HIDING_KEYS, "causal", "window", "v_dim"),
-    when=lambda c: c.scores < 4096,
+    without=_all_but(*HIDING_KEYS, "causal", "window", "v_dim", "nan_in"),
+    varies=["nan_in"],
+    when=lambda c: c.scores < 4096 and c.nan_in != "v",
     note=True,
     weight=RARELY,
 )
 def nan_scores(t: Trial) -> None:
     """NaN in a query or a visible key does not give a row of 0, as if the row were fully masked."""
-    row = run_with_nan(t, "qk"[t.case.seed % 2])
+    row = run_with_nan(t, t.case.nan_in)
     allowed = np.full((*t.call["q"].shape[:3], 1), np.inf)
     allowed[row] = 0
     t.claim("a row of NaN scores gives 0", 0.0, allowed, measure="is_zero_row")
