@@ -103,6 +103,7 @@ SHARED = {
     "equal_head_dims": True,
     "nan_safe_cache": True,
     "page_sizes": [256],
+    "exclusive": [["dropout_p", "softcap"], ["dropout_p", "kv_lens"], ["backward", "kv_lens"]],
     "variants": ["separate", "kvcache", "kvpacked", "qkvpacked"],
     "accepts": lambda case: case.head_dim <= 256,
 }

@@ -14,6 +14,7 @@ from attncheck.kernels.contract import backend
     gqa=False,
     equal_head_dims=True,
     mask_shapes=["bhqk", "qk"],
+    exclusive=[["causal", "mask", "bias"]],
     variants=["training", "need_weights", "fast_path"],
     accepts=lambda case: case.q_heads * case.head_dim <= (128 if case.variant == "fast_path" else 512),
 )

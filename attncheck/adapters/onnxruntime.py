@@ -15,6 +15,7 @@ from attncheck.kernels.contract import backend
     backward=False,
     nan_safe_cache=True,
     mask_shapes=["bhqk", "b1qk", "1hqk", "11qk", "hqk", "qk"],
+    exclusive=[["mask", "bias"]],
     packages=["onnxruntime", "onnx"],
     kernel="ONNX Runtime Attention, CPUExecutionProvider",
     hint="Install it with: pip install onnxruntime onnx",

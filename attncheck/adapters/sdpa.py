@@ -59,17 +59,19 @@ def sdpa(
 
 
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
-ON_GPU = {"device": "cuda", "hint": "On a CPU, try --backend sdpa-flash or sdpa-math."}
+ONE_MASK = {"exclusive": [["causal", "mask", "bias", "key_mask"]]}
+ON_GPU = ONE_MASK | {"device": "cuda", "hint": "On a CPU, try --backend sdpa-flash or sdpa-math."}
 
-dispatched = backend(sdpa, dtypes=DTYPES)
-top_left = backend(sdpa, dtypes=DTYPES, variants=["top_left"], causal="top_left")
-math = backend(sdpa, dtypes=DTYPES, variants=["MATH"])
+dispatched = backend(sdpa, dtypes=DTYPES, **ONE_MASK)
+top_left = backend(sdpa, dtypes=DTYPES, variants=["top_left"], causal="top_left", **ONE_MASK)
+math = backend(sdpa, dtypes=DTYPES, variants=["MATH"], **ONE_MASK)
 flash = backend(
     sdpa,
     dtypes=DTYPES,
     variants=["FLASH_ATTENTION"],
     equal_head_dims=True,
     without_on={"cpu": ["dropout_p"], "cuda": ["mask", "bias", "key_mask"]},
+    **ONE_MASK,
 )
 efficient = backend(sdpa, variants=["EFFICIENT_ATTENTION"], **ON_GPU)
 cudnn = backend(sdpa, dtypes=["float16", "bfloat16"], variants=["CUDNN_ATTENTION"], **ON_GPU)

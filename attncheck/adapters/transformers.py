@@ -90,8 +90,7 @@ SHARED = {
     "packages": ["transformers"],
     "setup": _import_transformers,
     "hint": "Install it with: pip install 'transformers>=5.27'",
-    # In a model, the queries are always among the keys.
-    "accepts": lambda case: case.q_len <= case.kv_len or not case.causal,
+    "exclusive": [["bias", "causal"], ["bias", "key_mask"]],
 }
 eager = backend(transformers, variants=["eager"], kernel="Gemma 2's and gpt-oss's eager attention", **SHARED)
 sdpa = backend(transformers, variants=["sdpa"], without=["softcap"], **SHARED)

@@ -168,6 +168,7 @@ SHARED = {
     "nan_safe_cache": True,
     "empty_lse": "undefined",
     "page_sizes": [256],
+    "exclusive": [["return_lse", "backward"], ["bias", "causal"], ["bias", "window"], ["bias", "kv_lens"]],
 }
 ON_GPU = SHARED | {
     "device": "cuda",

@@ -52,6 +52,7 @@ class Spec(BaseSpec):
     head_dims: tuple[int, ...] | None = None
     gqa: bool = True
     equal_lengths: bool = False
+    queries_within_keys: bool = False
     equal_head_dims: bool = False
     length_multiple: int = 1
     max_q_len: int | None = None
@@ -59,10 +60,14 @@ class Spec(BaseSpec):
     contiguous: bool = False
     layouts: tuple[str, ...] = get_args(Layout)
     mask_shapes: tuple[str, ...] = get_args(MaskShape)
+    causal_only: bool = False
     one_sided_window: bool = False
+    symmetric_window: bool = False
     backward: bool = True
     page_sizes: tuple[int, ...] = (16, 1, 2, 3, 8, 32, 64, 256)
     storages: tuple[str, ...] = get_args(Storage)
+    exclusive: tuple[tuple[str, ...], ...] = ()
+    only_with: Mapping[str, str] | None = None
 
 
 DECLARATIONS = tuple(field.name for field in fields(Spec) if field.name not in ("keywords", "always", "left_alone"))
@@ -77,29 +82,49 @@ def backend(function: Callable[..., Any] | None = None, /, **declarations: Any) 
 
 
 def _checked(name: str, value: Any) -> Any:
+    """The value as a Spec holds it. Names of keywords are checked later, by `signature.py`."""
     if name not in DECLARATIONS:
         raise UsageError(f"@backend has no argument {name!r}. {suggest(name, DECLARATIONS)}")
-    if name == "without_on" and value is not None:
-        if not isinstance(value, Mapping):
-            raise UsageError(f'@backend(without_on=...) takes a dict such as {{"cpu": ["dropout_p"]}}, not {value!r}.')
-        return {str(device).lower(): _checked("without", keywords) for device, keywords in value.items()}
     default = getattr(Spec, name)
-    many = isinstance(default, tuple) or (name == "head_dims" and value is not None)
-    if many and (isinstance(value, str) or not isinstance(value, (Sequence, set, frozenset)) or not value):
-        raise UsageError(f"@backend({name}=...) takes a list with at least one entry, not {value!r}.")
-    items = list(value) if many else [value]
-    if name in ("dtypes", "storages", "device") and value is not None:
-        items = [str(item).removeprefix("torch.") for item in items]
-    for item in items:
-        if name in CHOICES and item not in CHOICES[name]:
-            choices = map(str, CHOICES[name])
-            raise UsageError(f"@backend({name}=...) does not take {item!r}. {suggest(str(item), choices)}")
-        if name in COUNTS and item is not None and not (isinstance(item, int) and item > 0):
-            raise UsageError(f"@backend({name}=...) takes whole numbers above 0, not {item!r}.")
-    if isinstance(default, bool) and not isinstance(value, bool):
-        raise UsageError(f"@backend({name}=...) takes True or False, not {value!r}.")
-    if name in ("accepts", "setup") and not (value is None or callable(value)):
-        raise UsageError(f"@backend({name}=...) takes a function, not {value!r}.")
-    if name == "approximate" and not (value is None or (isinstance(value, float) and 0 < value < 1)):
-        raise UsageError(f"@backend(approximate=...) takes a relative error between 0 and 1, not {value!r}.")
-    return tuple(items) if many else items[0]
+    if value is None and default is None:
+        return None
+    if name == "without_on":
+        _require(isinstance(value, Mapping), name, 'a dict such as {"cpu": ["dropout_p"]}', value)
+        return {str(device).lower(): _checked("without", keywords) for device, keywords in value.items()}
+    if name == "only_with":
+        is_valid = isinstance(value, Mapping) and all(isinstance(other, str) for other in value.values())
+        _require(is_valid, name, 'a dict such as {"alibi_slopes": "causal"}', value)
+        return dict(value)
+    if name == "exclusive":
+        is_valid = _is_list(value) and all(_is_list(group) and len(group) > 1 for group in value)
+        _require(is_valid, name, 'lists of two keywords or more, such as [["causal", "mask"]]', value)
+        return tuple(map(tuple, value))
+    if isinstance(default, tuple) or name == "head_dims":
+        _require(_is_list(value) and len(value) > 0, name, "a list with at least one entry", value)
+        return tuple(_checked_item(name, item) for item in value)
+    return _checked_item(name, value)
+
+
+def _checked_item(name: str, item: Any) -> Any:
+    if name in ("dtypes", "storages", "device"):
+        item = str(item).removeprefix("torch.")
+    if name in CHOICES and item not in CHOICES[name]:
+        raise UsageError(f"@backend({name}=...) does not take {item!r}. {suggest(str(item), map(str, CHOICES[name]))}")
+    if name in COUNTS:
+        _require(isinstance(item, int) and item > 0, name, "whole numbers above 0", item)
+    elif isinstance(getattr(Spec, name), bool):
+        _require(isinstance(item, bool), name, "True or False", item)
+    elif name in ("accepts", "setup"):
+        _require(callable(item), name, "a function", item)
+    elif name == "approximate":
+        _require(isinstance(item, float) and 0 < item < 1, name, "a relative error between 0 and 1", item)
+    return item
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, (Sequence, set, frozenset)) and not isinstance(value, str)
+
+
+def _require(is_valid: bool, name: str, wanted: str, value: Any) -> None:
+    if not is_valid:
+        raise UsageError(f"@backend({name}=...) takes {wanted}, not {value!r}.")

@@ -22,6 +22,8 @@ def swapped(name: str, array: Array, spec: Spec) -> Array:
 def present(call: Call, spec: Spec) -> Request:
     case, appends = call.case, "k_new" in call
     tensors, options = _in_declared_conventions(call, spec)
+    if spec.causal_only and "causal" not in spec.keywords:
+        options.pop("causal", None)
     if spec.variants:
         options["variant"] = case.variant if case.variant in spec.variants else spec.variants[0]
     _add_those_always_passed(call, spec, tensors, options)

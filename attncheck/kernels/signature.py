@@ -1,12 +1,14 @@
 """Reads a kernel's features from its signature: it has those whose keywords it names."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from inspect import Parameter as Python
 
 from attncheck.harness.data.spec import Parameter
 from attncheck.harness.errors import UsageError, suggest
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features import FEATURES, FIELD_OF_KEYWORD, KEYWORDS, WHEN_OFF
+from attncheck.kernels.features import FEATURES, FIELD_OF_KEYWORD, FIELD_OF_NAME, KEYWORDS, WHEN_OFF
+from attncheck.kernels.generation.combinations import companions
 
 STARS = {Python.VAR_POSITIONAL: "*", Python.VAR_KEYWORD: "**"}
 POSITIONAL = (Python.POSITIONAL_ONLY, Python.POSITIONAL_OR_KEYWORD)
@@ -41,11 +43,14 @@ def read_spec(declared: Spec, parameters: list[Parameter] | None, name: str, dev
 
 def missing(spec: Spec) -> tuple[str, ...]:
     absent = {feature.field for feature in FEATURES if not spec.keywords.issuperset(feature.keywords)}
-    absent |= {feature.field for feature in FEATURES if absent.intersection(feature.brings)}
+    if spec.causal_only:  # it needs no keyword for that
+        absent.discard("causal")
     if not spec.backward:
         absent.add("grads")
     if not spec.gqa:
         absent.add("group")
+    while more := {each.field for each in FEATURES if absent.intersection(companions(each.field, spec))} - absent:
+        absent |= more
     return tuple(sorted(absent))
 
 
@@ -57,12 +62,17 @@ def _is_ours(parameter: Parameter, declared: Spec) -> bool:
 
 def _check_declared_keywords(declared: Spec) -> None:
     """The decorator cannot, since it must not import the features."""
-    lists = {"without": [declared.without], "without_on": list((declared.without_on or {}).values())}
-    for declaration, groups in lists.items():
-        for keyword in (keyword for group in groups for keyword in group):
-            if keyword not in KEYWORDS:
-                hint = suggest(str(keyword), KEYWORDS)
-                raise UsageError(f"@backend({declaration}=...) does not take {keyword!r}. {hint}")
+    without_on, only_with = declared.without_on or {}, declared.only_with or {}
+    _check_names("without", declared.without, KEYWORDS)
+    _check_names("without_on", [name for names in without_on.values() for name in names], KEYWORDS)
+    _check_names("exclusive", [name for group in declared.exclusive for name in group], FIELD_OF_NAME)
+    _check_names("only_with", [*only_with, *only_with.values()], FIELD_OF_KEYWORD)
+
+
+def _check_names(declaration: str, names: Iterable[str], valid: Collection[str]) -> None:
+    for name in map(str, names):
+        if name not in valid:
+            raise UsageError(f"@backend({declaration}=...) does not take {name!r}. {suggest(name, valid)}")
 
 
 def _unusable(name: str, reason: str) -> UsageError:

@@ -68,6 +68,7 @@ class Schedule:
         self.spec, self.seed, self.workload = spec, seed, workload
         self.queue = [(0.0, index, each) for index, each in enumerate(properties)]
         self.taken = 0
+        self._fruitless: Counter[Property] = Counter()  # turns in a row that gave no case
         self._small_taken: Counter[str] = Counter()
         self._strategies: dict[Any, st.SearchStrategy[Any]] = {}
 
@@ -78,10 +79,13 @@ class Schedule:
 
     def next(self) -> Turn | None:
         """Properties take turns in proportion to their weights."""
-        due, index, chosen = self.queue[0]
-        heapq.heapreplace(self.queue, (due + 1 / chosen.weight, index, chosen))
+        due, index, chosen = heapq.heappop(self.queue)
         self.taken += 1
-        return self._turn(str(self.taken), chosen, {}, is_small=self.taken <= FIRST_SMALL)
+        turn = self._turn(str(self.taken), chosen, {}, is_small=self.taken <= FIRST_SMALL)
+        self._fruitless[chosen] = 0 if turn else self._fruitless[chosen] + 1
+        # One that the limits leave no case costs many draws each time, so it comes ever more seldom.
+        heapq.heappush(self.queue, (due + 2.0 ** min(self._fruitless[chosen], 30) / chosen.weight, index, chosen))
+        return turn
 
     def small_turn(self, chosen: Property, needs: Trigger | None = None) -> Turn | None:
         """One out of order, for a property or a feature that has had no case."""

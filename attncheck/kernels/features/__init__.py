@@ -9,6 +9,8 @@ FEATURES = tuple(each for topic in TOPICS for each in vars(topic).values() if is
 FEATURE_OF = {feature.field: feature for feature in FEATURES}
 
 FIELD_OF_KEYWORD = {keyword: feature.field for feature in FEATURES for keyword in feature.keywords}
+# For declarations of what goes together, which can also name these two.
+FIELD_OF_NAME = FIELD_OF_KEYWORD | {"backward": "grads", "gqa": "group"}
 KEYWORDS = (*FIELD_OF_KEYWORD, *(keyword for feature in FEATURES for keyword in feature.extra_keywords), "variant")
 WHEN_OFF = {keyword: value for feature in FEATURES for keyword, value in feature.when_off.items()}
 

@@ -42,7 +42,8 @@ def _draw_window(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
             return int(draw(one_of(f"wide {name}", (2**8, 2**12, 2**15, 2**16, 2**17))))
         return distance(draw, name, max(case.q_len, case.kv_len))
 
-    sides = "left" if spec.one_sided_window else draw(weighted("window sides", {"left": 4, "both": 4, "right": 1}))
+    has_one_size = spec.one_sided_window or spec.symmetric_window
+    sides = "left" if has_one_size else draw(weighted("window sides", {"left": 4, "both": 4, "right": 1}))
     return {"window": (None if sides == "right" else side("left"), None if sides == "left" else side("right"))}
 
 
@@ -50,6 +51,8 @@ def _fit_window(draft: Draft, spec: Spec) -> Reach | None:
     left, right = draft.window
     if spec.one_sided_window:
         right = None
+    elif spec.symmetric_window:
+        left = right = right if left is None else left
     return None if left is None and right is None else (left, right)
 
 

@@ -7,7 +7,8 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.definition import KernelFeature
-from attncheck.kernels.generation.limits import fit, switched_on
+from attncheck.kernels.generation.combinations import switched_on
+from attncheck.kernels.generation.limits import fit
 
 Part = tuple[str, str]
 

@@ -1,70 +1,42 @@
 """Moves any case to the nearest one that is valid and inside a backend's declared limits."""
 
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from attncheck.kernels.case import STORAGE_FIELDS, Case
+from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features import FEATURE_OF, FEATURES, FIELD_OF_KEYWORD
+from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.definition import Draft, KernelFeature
+from attncheck.kernels.generation.combinations import drop, drop_orphans, features_on, fit_combination, is_on
 
-PLAIN = Case.plain()
 WITH_DECLARED_VALUES = [feature for feature in FEATURES if feature.allowed or feature.fit]
 
 
 def fit(case: Case, spec: Spec) -> Case:
     """Idempotent, so `fit(case, spec) == case` says that a backend may be given the case."""
     draft = SimpleNamespace(**vars(case))
-    _drop(draft, *(name for name in spec.missing if name in PLAIN))
+    drop(draft, *spec.missing)
     _choose(draft, "dtype", spec.dtypes)
     _choose(draft, "variant", spec.variants or (None,))
-    _fit_combination(draft, spec)
+    fit_combination(draft, spec)
     _fit_values(draft, spec)
+    if spec.only_with:
+        drop_orphans(draft, spec)
     _fit_heads(draft, spec)
     if draft.sequences:
         _fit_sequences(draft, spec)
     else:
         _fit_lengths(draft, spec)
-    for feature in _switched_on(draft):
+    for feature in features_on(draft):
         if feature.fit_to_sizes:
             setattr(draft, feature.field, feature.fit_to_sizes(draft))
         if not _has_what_it_needs(draft, feature):
-            _drop(draft, feature.field)
+            drop(draft, feature.field)
     return case.edit(**vars(draft))
 
 
-def required(spec: Spec) -> list[str]:
-    """The features that every case has: a serving keyword with no default cannot be passed as "off"."""
-    fields = {FIELD_OF_KEYWORD.get(keyword) for keyword in spec.always}
-    return [name for name in STORAGE_FIELDS if name in fields and name not in spec.missing]
-
-
-def switched_on(case: Case, name: str) -> Case:
-    """With the feature at its plainest value but for "off", unless it is on already."""
-    return case if case.has(name) else case.edit(**{name: _plainest(case, FEATURE_OF[name])})
-
-
-def _plainest(draft: Draft, feature: KernelFeature) -> Any:
-    return feature.plainest(draft) if feature.plainest else next(iter(feature.values))
-
-
-def _is_on(draft: Draft, name: str) -> bool:
-    return bool(getattr(draft, name) != PLAIN[name])
-
-
-def _switched_on(draft: Draft) -> list[KernelFeature]:
-    fields = vars(draft)
-    return [feature for name, feature in FEATURE_OF.items() if fields[name] != PLAIN[name]]
-
-
 def _has_what_it_needs(draft: Draft, feature: KernelFeature) -> bool:
-    return not feature.needs or any(_is_on(draft, name) for name in feature.needs)
-
-
-def _drop(draft: Draft, *names: str) -> None:
-    for name in names:
-        setattr(draft, name, PLAIN[name])
+    return not feature.needs or any(is_on(draft, name) for name in feature.needs)
 
 
 def _choose(draft: Draft, name: str, allowed: Any) -> None:
@@ -72,47 +44,22 @@ def _choose(draft: Draft, name: str, allowed: Any) -> None:
         setattr(draft, name, allowed[0])
 
 
-def _switch_on(draft: Draft, name: str) -> None:
-    if not _is_on(draft, name):
-        setattr(draft, name, _plainest(draft, FEATURE_OF[name]))
-
-
-def _companions(feature: KernelFeature, spec: Spec) -> Iterator[str]:
-    yield from feature.brings
-    if feature.field == "window" and spec.one_sided_window and "causal" not in spec.missing:
-        yield "causal"
-
-
-def _fit_combination(draft: Draft, spec: Spec) -> None:
-    """Which features are on together."""
-    for name in required(spec):
-        _switch_on(draft, name)
-        _drop(draft, *FEATURE_OF[name].never_with)
-    for feature in _switched_on(draft):
-        if any(_is_on(draft, name) for name in feature.never_with):
-            _drop(draft, feature.field)
-    for feature in _switched_on(draft):
-        for name in _companions(feature, spec):
-            _switch_on(draft, name)
-
-
 def _fit_values(draft: Draft, spec: Spec) -> None:
     for feature in WITH_DECLARED_VALUES:
         name = feature.field
         # A feature that describes another has a value whenever that one is on, even if it is the plain value.
-        is_in_use = _has_what_it_needs(draft, feature) if feature.needs else _is_on(draft, name)
+        is_in_use = _has_what_it_needs(draft, feature) if feature.needs else is_on(draft, name)
         if not is_in_use:
-            _drop(draft, name)
+            drop(draft, name)
             continue
         if feature.allowed:
             _choose(draft, name, feature.allowed(spec))
-        if feature.fit and _is_on(draft, name):
+        if feature.fit and is_on(draft, name):
             setattr(draft, name, feature.fit(draft, spec))
 
 
 def _fit_heads(draft: Draft, spec: Spec) -> None:
-    group = max(1, draft.q_heads // draft.kv_heads) if spec.gqa else 1
-    draft.q_heads = draft.kv_heads * group
+    draft.q_heads = draft.kv_heads * max(1, draft.q_heads // draft.kv_heads)
     if draft.rotary:
         draft.head_dim = max(2, draft.head_dim)
     if spec.head_dims:
@@ -134,7 +81,7 @@ def _allowed_length(length: int, most: int | None, spec: Spec) -> int:
 
 def _fewest_keys(draft: Draft, features: list[KernelFeature], q_len: int, spec: Spec) -> int:
     """That a sequence with so many queries needs."""
-    if any(feature.over_last_keys for feature in features):
+    if spec.queries_within_keys or any(feature.over_last_keys for feature in features):
         return q_len
     if draft.empty_rows or not q_len:
         return 0
@@ -145,7 +92,7 @@ def _fewest_keys(draft: Draft, features: list[KernelFeature], q_len: int, spec: 
 
 
 def _fit_lengths(draft: Draft, spec: Spec) -> None:
-    features = _switched_on(draft)
+    features = features_on(draft)
     draft.q_len = _allowed_length(draft.q_len, spec.max_q_len, spec)
     draft.kv_len = _allowed_length(draft.kv_len, spec.max_kv_len, spec)
     if spec.equal_lengths:
@@ -165,11 +112,13 @@ def _fit_lengths(draft: Draft, spec: Spec) -> None:
 
 
 def _fit_sequences(draft: Draft, spec: Spec) -> None:
-    features, sequences = _switched_on(draft), []
+    features, sequences = features_on(draft), []
     keys_follow_queries = spec.equal_lengths or "cu_seqlens_k" not in spec.keywords
     for q_len, kv_len in draft.sequences:
         q_len = _allowed_length(q_len, spec.max_q_len, spec)
         kv_len = _allowed_length(max(kv_len, _fewest_keys(draft, features, q_len, spec)), spec.max_kv_len, spec)
+        if _fewest_keys(draft, features, q_len, spec) > kv_len:
+            q_len = min(q_len, kv_len)
         sequences.append((q_len, q_len if keys_follow_queries else kv_len))
     if not all(sum(side) for side in zip(*sequences, strict=True)):
         sequences.append((spec.length_multiple, spec.length_multiple))

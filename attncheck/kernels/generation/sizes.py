@@ -50,7 +50,10 @@ def draw_sizes(draw: Draw, spec: Spec, above_one: Collection[str], whole_tiles: 
     relation = "whole_tiles" if whole_tiles else draw(weighted("relation", RELATIONS))
     if relation == "long_cache":
         above_one = {*above_one, "batch", "group"}
-    sizes = dict(zip(("q_len", "kv_len"), _lengths(draw, relation), strict=True))
+    q_len, kv_len = _lengths(draw, relation)
+    if spec.queries_within_keys and q_len > kv_len:
+        q_len, kv_len = kv_len, q_len
+    sizes = {"q_len": q_len, "kv_len": kv_len}
     for name, weights in (("batch", BATCHES), ("kv_heads", KV_HEADS), ("group", GROUPS)):
         sizes[name] = max(draw(weighted(name, weights)), 2 if name in above_one else 1)
     sizes["head_dim"] = draw(weighted("head_dim", _head_dims(spec)))

@@ -10,8 +10,9 @@ from attncheck.kernels.case import CACHE_FIELDS, Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURE_OF, FEATURES
 from attncheck.kernels.features.definition import KernelFeature, evenly
+from attncheck.kernels.generation.combinations import companions, exclusive_groups, required
 from attncheck.kernels.generation.cost import ALLOWANCES, affordable
-from attncheck.kernels.generation.limits import fit, required
+from attncheck.kernels.generation.limits import fit
 from attncheck.kernels.generation.sizes import draw_sizes, usual_sizes
 
 # Some cases have few features and some many: fast paths need the one, interactions the other.
@@ -40,7 +41,7 @@ def draw_case(draw: Draw, spec: Spec, wanted: Collection[str], fixed: Mapping[st
     for feature in features:
         if feature.draw:
             case = case.edit(**feature.draw(draw, case, spec))
-    return fit(case.edit(**fixed), spec)
+    return fit(_with_one_of_each_group(draw, case.edit(**fixed), spec, {*wanted, *fixed}), spec)
 
 
 def usual_choices(spec: Spec) -> Usual:
@@ -54,7 +55,7 @@ def _draw_features(draw: Draw, spec: Spec, wanted: set[str], fixed: Mapping[str,
     density, family = draw(weighted("density", DENSITIES)), _draw_family(draw, spec, wanted)
     on = {name for name in wanted if name in FEATURE_OF and name not in spec.missing}
     on |= {"dense": set(), "cache": {"kv_lens"}, "packed": {"sequences"}}[family]
-    on |= {brought for name in on for brought in FEATURE_OF[name].brings}
+    on |= {brought for name in on for brought in companions(name, spec)}
     ruled_out = {*spec.missing, *fixed, *(other for name in on for other in FEATURE_OF[name].never_with)}
     if family != "cache":
         ruled_out.update(CACHE_FIELDS)
@@ -62,7 +63,7 @@ def _draw_features(draw: Draw, spec: Spec, wanted: set[str], fixed: Mapping[str,
         if feature.field in on or feature.field in ruled_out or not _can_join(feature, on, fixed):
             continue
         if draw(chance(feature.field, feature.probability(density))):
-            on.update((feature.field, *feature.brings))
+            on.update((feature.field, *companions(feature.field, spec)))
     return [feature for feature in FEATURES if feature.field in on]
 
 
@@ -102,6 +103,18 @@ def _as_callers_have_it(draw: Draw, case: Case, wanted: set[str]) -> Case:
         case = case.without(*({"softcap", "sinks"} - wanted))
     if case.has("k_layout"):  # real callers lay k and v out alike, and often q too
         case = case.edit(**dict.fromkeys(draw(weighted("laid out like k", LAID_OUT_LIKE_K)), case.k_layout))
+    return case
+
+
+def _with_one_of_each_group(draw: Draw, case: Case, spec: Spec, wanted: set[str]) -> Case:
+    """Fitting would always keep the first of the features that exclude each other."""
+    wanted = wanted | {other for name in wanted & FEATURE_OF.keys() for other in companions(name, spec)}
+    for index, group in enumerate(exclusive_groups(spec)):
+        on = [name for name in group if case.has(name)]
+        if len(on) > 1:
+            kept = draw(one_of(f"exclusive {index}", [name for name in on if name in wanted] or on))
+            lost = {name for name in on if name != kept}
+            case = case.without(*lost, *(name for name in FEATURE_OF if lost.intersection(companions(name, spec))))
     return case
 
 
