@@ -24,6 +24,7 @@ class Property:
     uses: tuple[str, ...] = ()  # the case's fields that are all on
     any_of: tuple[str, ...] = ()  # of which at least one is on
     without: tuple[str, ...] = ()  # under which it does not hold
+    avoids: tuple[str, ...] = ()  # that are off unless the backend requires them
     varies: tuple[str, ...] = ()  # fields that only this property reads, and that may be on or off
     fixes: dict[str, Any] = field(default_factory=dict)
     when: Callable[[Any], object] = lambda case: True
@@ -54,7 +55,7 @@ class Property:
     def adapt(self, case: SomeCase, spec: BaseSpec) -> SomeCase | None:
         """The nearest case for which this property holds and that is inside the backend's limits."""
         unasked = [name for name in case.kind.on_request if name not in self.uses and name not in self.varies]
-        case = case.kind.fit(case.without(*unasked, *self.without).edit(**self.fixes), spec)
+        case = case.kind.fit(case.without(*unasked, *self.without, *self.avoids).edit(**self.fixes), spec)
         if not all(map(case.has, self.uses)) or any(map(case.has, self.without)):
             return None
         if self.any_of and not any(map(case.has, self.any_of)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,16 @@ from attncheck.harness.trial import BaseTrial, Property
 from attncheck.kernels.call import GRADIENTS, Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
+from attncheck.kernels.features import FIELD_OF_KEYWORD
+from attncheck.kernels.generation.build import stored, unstored
+from attncheck.kernels.generation.limits import fit
 from attncheck.kernels.oracle.expected import ON_DEVICE_FROM, Expected, Range, expect, whichever_are_dropped
 
 
 def invariant(**conditions: Any) -> Callable[[Callable[[Trial], None]], Property]:
     """Makes a property of a function. Its name is the pytest item's, and its docstring says why it holds."""
     names = list(conditions.get("fixes", ()))
-    for key in ("uses", "any_of", "without", "varies"):
+    for key in ("uses", "any_of", "without", "avoids", "varies"):
         conditions[key] = tuple(conditions.get(key, ()))
         names += conditions[key]
     for name in names:
@@ -36,6 +40,21 @@ class Trial(BaseTrial):
 
     judged_gradients = False
     _latest_expected: tuple[Call, Expected] | None = None
+
+    @cached_property
+    def dense(self) -> Call:
+        """`call` before its keys and values were put into a cache, which is the form to change them in."""
+        if not self.case.uses_cache:
+            return self.call
+        return unstored(self.case, self.spec, np.random.default_rng(self.case.seed))
+
+    def run_stored(self, dense: Call, *, judge: bool = True) -> Result:
+        """Runs a call that was made from `dense`, through the case's own cache."""
+        asked, allowed = dense.case, fit(dense.case.edit(empty_rows=True), self.spec)
+        same_features = all(asked.has(name) == allowed.has(name) for name in FIELD_OF_KEYWORD.values())
+        if not same_features or asked.lengths != allowed.lengths:
+            self.skip("the backend's limits rule out the changed call")
+        return self.run(stored(dense, self.rng), judge=judge)
 
     def expected(self, call: Call | None = None, grads: bool = True) -> Expected:
         call = call or self.call

@@ -1,6 +1,7 @@
 """The backward pass. Each of these holds the gradients to the reference, on the cases that show its fault."""
 
 from attncheck.kernels.contract import Spec
+from attncheck.kernels.features import HIDING
 from attncheck.kernels.trial import Trial, invariant
 
 
@@ -22,7 +23,7 @@ def gradients(t: Trial) -> None:
 
 @invariant(
     uses=["grads"],
-    any_of=["kv_lens", "key_mask", "mask", "window"],
+    any_of=[name for name in HIDING if name != "causal"],
     when=lambda c: {"k", "v"} & set(c.grads),
     supported=_exact,
     only_chooses_cases=True,
@@ -42,7 +43,7 @@ def gqa_gradients(t: Trial) -> None:
 
 @invariant(
     uses=["grads"],
-    any_of=["mask", "bias", "kv_lens", "key_mask", "causal", "window"],
+    any_of=HIDING,
     fixes={"empty_rows": True},
     supported=lambda s: _exact(s) and s.empty_rows == "zero",
     only_chooses_cases=True,

@@ -3,10 +3,15 @@
 import numpy as np
 
 from attncheck.harness.data.layouts import ALIASED
-from attncheck.kernels.case import LAYOUT_FIELDS, STORAGE_FIELDS, Case
+from attncheck.kernels.case import LAYOUT_FIELDS, Case
+from attncheck.kernels.features import FEATURES
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.properties.parts import by_key
 from attncheck.kernels.trial import Trial, invariant
+
+OTHER_VALUES = {feature.field: feature.others for feature in FEATURES if feature.others}
+OPTIONS = [feature.field for feature in FEATURES if feature.others or feature.positional]
 
 
 @invariant(owns=("mutated",), weight=0.2, only_chooses_cases=True)
@@ -37,23 +42,19 @@ def _after_one_of(t: Trial, siblings: list[Case]) -> None:
 def no_history(t: Trial) -> None:
     """A call gives the same whatever came before, even a call of the same shapes, or one that differs in one thing."""
     case = t.case
-    options = [name for name in ("causal", "scale", "window", "softcap", "kv_lens", "alibi") if case.has(name)]
-    siblings = [case.without(name) for name in options] + [case.edit(seed=case.seed + 1)] * 6
+    siblings = [case.without(name) for name in OPTIONS if case.has(name)] + [case.edit(seed=case.seed + 1)] * 6
     siblings += [case.edit(dtype=t.spec.dtypes[t.rng.integers(len(t.spec.dtypes))])]
     siblings += [case.edit(**{name: getattr(case, name) + 1}) for name in ("q_len", "kv_len", "head_dim", "batch")]
     _after_one_of(t, siblings)
 
 
-@invariant(any_of=["scale", "softcap", "window", "kv_lens"], weight=1.5)
+@invariant(any_of=OTHER_VALUES, weight=1.5)
 def no_stale_options(t: Trial) -> None:
     """A call uses its own options, even after one of the same shapes that gave one of them another value."""
-    case = t.case
-    left, right = case.window or (None, None)
-    siblings = [case.edit(**{name: getattr(case, name) * 2 or 1.0}) for name in ("scale", "softcap") if case.has(name)]
-    siblings += [case.edit(window=(int(not left), right))] if left is not None else []
-    siblings += [case.edit(window=(left, int(not right)))] if right is not None else []
-    if case.kv_lens:
-        siblings += [case.edit(kv_lens=other) for other in (case.kv_lens[::-1], tuple(n // 2 for n in case.kv_lens))]
+    siblings = []
+    for name, others in OTHER_VALUES.items():
+        if t.case.has(name):
+            siblings += [t.case.edit(**{name: value}) for value in others(getattr(t.case, name))]
     _after_one_of(t, siblings)
 
 
@@ -82,20 +83,32 @@ def outside_memory(t: Trial) -> None:
 
 def run_with_nan(t: Trial, name: str) -> tuple[int, int, int]:
     """Puts NaN in column 0 of one visible row of q, k or v, and returns a row of the output that depends on it."""
-    expected = t.expected()
-    if t.call.rows is not None or t.call.tensors[name].layout in ALIASED or not expected.problem.visible.any():
+    dense = t.dense
+    expected = t.expected(dense)
+    if dense.rows is not None or dense.tensors[name].layout in ALIASED or not expected.problem.visible.any():
         t.skip("the case has no visible element of its own to spoil")
     candidates = np.argwhere(expected.problem.visible)
     b, h, i, j = candidates[t.rng.integers(len(candidates))]
-    spoilt = t.call[name].copy()
-    spoilt[(b, h, i, 0) if name == "q" else (b, h // t.case.group, j, 0)] = np.nan
     if name == "v" and expected.weights[b, h, i, j] < 2**-10:
         t.skip("a weight this small may be skipped")
-    t.run(t.call.changed(**{name: spoilt}), judge=False)
+    spoilt = dense[name].copy()
+    if name == "q":
+        spoilt[b, h, i, 0] = np.nan
+    else:
+        chosen = np.zeros((len(expected.weights), t.case.kv_heads, expected.weights.shape[3]), bool)
+        chosen[b, h // t.case.group, j] = True
+        spoilt[..., :1][by_key(dense, chosen)] = np.nan
+    t.run_stored(dense.changed(**{name: spoilt}), judge=False)
     return b, h, i
 
 
-@invariant(without=[*STORAGE_FIELDS, "grads", "return_lse", "offset"], varies=["nan_in"], when=lambda c: c.scale != 0)
+def can_hold_nan(case: Case) -> bool:
+    return case.nan_in == "q" or not (case.storage or case.shared_prefix)
+
+
+@invariant(
+    without=["grads", "return_lse", "offset"], varies=["nan_in"], when=lambda c: c.scale != 0 and can_hold_nan(c)
+)
 def nan_propagates(t: Trial) -> None:
     """NaN in a visible value reaches the output. NaN in a query or a visible key makes its row NaN, or all 0."""
     name = t.case.nan_in

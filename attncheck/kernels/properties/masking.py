@@ -3,66 +3,60 @@
 import numpy as np
 
 from attncheck.harness.data.dtypes import Array
-from attncheck.kernels.call import Call
 from attncheck.kernels.case import STORAGE_FIELDS
+from attncheck.kernels.features import HIDING, POSITIONAL
 from attncheck.kernels.generation.values import edge, junk
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import unfold
+from attncheck.kernels.properties.parts import by_key, fullest_span
 from attncheck.kernels.trial import Trial, invariant
 
-HIDING = ["mask", "bias", "kv_lens", "key_mask", "causal", "window"]
-SHARED_MEMORY = ["k_layout", "v_layout"]
+PADDING = ["kv_lens", "key_mask"]
+WITH_LOUD_KEYS = {"without": ["k_layout", "v_layout", "grads", "nan_slots"], "varies": ["huge_hidden_keys"]}
 
 
-def _with_loud_keys(t: Trial, loud: Array) -> Call:
+def _run_with_loud_keys(t: Trial, loud: Array) -> None:
     """Values are 0 but on the `loud` keys, so a query that sees none of those must give exactly 0."""
-    k, v, case = t.call["k"], t.call["v"], t.case
-    quiet_keys = case.offset or case.logits == "sharp" or t.spec.approximate
+    k, v, case = t.dense["k"], t.dense["v"], t.case
     # Scores of 1e5 get through a mask that only subtracts 1e4. A cache's tail stays within the contract's 100.
     gain = 2**10 if case.huge_hidden_keys and case.dtype != "float16" and not case.kv_lens else 1
-    k = k if quiet_keys else np.where(loud, junk(t.rng, *k.shape) * gain, k)
-    return t.call.changed(k=k, v=np.where(loud, junk(t.rng, *v.shape), 0.0))
+    if not (case.offset or case.logits == "sharp" or t.spec.approximate):
+        k = np.where(loud, junk(t.rng, *k.shape) * gain, k)
+    t.run_stored(t.dense.changed(k=k, v=np.where(loud, junk(t.rng, *v.shape), 0.0)))
 
 
-@invariant(
-    uses=["causal"],
-    without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads"],
-    varies=["huge_hidden_keys"],
-    when=lambda c: c.kv_len > 1,
-)
+@invariant(uses=["causal"], when=lambda c: c.kv_len > 1, **WITH_LOUD_KEYS)
 def future_perturbation(t: Trial) -> None:
     """A later key has weight exactly 0, so no change to it reaches an earlier query."""
-    future = np.arange(t.case.kv_len) >= max(1, edge(t.rng, t.case.kv_len))
-    t.run(_with_loud_keys(t, future[:, None]))
+    keys = fullest_span(t.dense).keys
+    if len(keys) < 2:
+        t.skip("no sequence has a later key")
+    future = np.arange(t.case.kv_len) >= keys[max(1, edge(t.rng, len(keys)))]
+    _run_with_loud_keys(t, future[:, None])
 
 
-@invariant(
-    any_of=["kv_lens", "key_mask"],
-    without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads", "nan_slots"],
-    varies=["huge_hidden_keys"],
-)
+@invariant(any_of=[*PADDING, "sequences"], **WITH_LOUD_KEYS)
 def padding_isolation(t: Trial) -> None:
-    """Padding has weight exactly 0, whatever it holds."""
+    """Padding, and the other sequences of a packed batch, have weight exactly 0, whatever they hold."""
+    keys, dense = np.arange(t.case.kv_len), t.dense
     real = np.ones((t.case.batch, t.case.kv_len), bool)
-    if "kv_lens" in t.call:
-        real &= np.arange(t.case.kv_len) < t.call["kv_lens"][:, None]
-    if "key_mask" in t.call:
-        real &= t.call["key_mask"]
-    t.run(_with_loud_keys(t, ~real[:, None, :, None]))
+    if "cu_seqlens" in dense:
+        real &= np.isin(keys, fullest_span(dense).keys)
+    if "kv_lens" in dense:
+        real &= keys < dense["kv_lens"][:, None]
+    if "key_mask" in dense:
+        real &= dense["key_mask"]
+    _run_with_loud_keys(t, ~real[:, None, :, None])
 
 
-@invariant(
-    any_of=["mask", "bias", "window"],
-    without=[*STORAGE_FIELDS, *SHARED_MEMORY, "grads", "nan_slots"],
-    varies=["huge_hidden_keys"],
-)
+@invariant(any_of=[name for name in HIDING if name not in ("causal", *PADDING)], **WITH_LOUD_KEYS)
 def hidden_key_isolation(t: Trial) -> None:
     """A key that a mask, a bias or a window hides from a query has weight exactly 0, however high it scores."""
-    visible = unfold(t.call, t.spec).visible
+    visible = unfold(t.dense, t.spec).visible
     hidden = ~visible[:, :1, t.rng.integers(visible.shape[2])]
     if not hidden.any():
         t.skip("the case hides no key from the chosen query")
-    t.run(_with_loud_keys(t, hidden[..., None]))
+    _run_with_loud_keys(t, by_key(t.dense, hidden))
 
 
 @invariant(uses=["mask"], fixes={"logits": "zero", "values": "one_hot"}, without=["offset"], only_chooses_cases=True)
@@ -86,7 +80,7 @@ def causal_alignment(t: Trial) -> None:
 @invariant(
     any_of=HIDING,
     fixes={"empty_rows": True},
-    supported=lambda s: s.empty_rows == "zero" and (not s.equal_lengths or set(HIDING[:4]) & s.keywords),
+    supported=lambda s: s.empty_rows == "zero" and (not s.equal_lengths or {*HIDING} - {*POSITIONAL, *s.missing}),
     weight=2,
     only_chooses_cases=True,
 )
@@ -105,8 +99,8 @@ def window_edges(t: Trial) -> None:
 
 @invariant(
     uses=["causal"],
-    without=[*STORAGE_FIELDS, "mask"],
-    supported=lambda s: "mask" in s.keywords and {"bhqk", "b1qk"} & set(s.mask_shapes),
+    without=["mask", *STORAGE_FIELDS],  # those take no mask
+    supported=lambda s: not s.causal_only and "mask" in s.keywords and {"bhqk", "b1qk"} & set(s.mask_shapes),
     weight=0.5,
 )
 def causal_equals_mask(t: Trial) -> None:
@@ -115,11 +109,11 @@ def causal_equals_mask(t: Trial) -> None:
     visible = locate(t.call, t.spec, np.arange(t.case.q_len), t.case.kv_len).visible
     heads = 1 if "b1qk" in t.spec.mask_shapes else t.case.q_heads
     shape = (t.case.batch, heads, t.case.q_len, t.case.kv_len)
-    t.run(t.call.changed(causal=None, mask=np.broadcast_to(visible, shape)))
+    t.run_stored(t.call.changed(causal=None, mask=np.broadcast_to(visible, shape)))
 
 
 @invariant(uses=["mask"], without=["bias"], supported=lambda s: "bias" in s.keywords, weight=0.5)
 def bool_equals_additive(t: Trial) -> None:
     """exp(-inf) is exactly 0, so a bias of 0 and -inf hides the same keys as the bool mask."""
     t.run()
-    t.run(t.call.changed(mask=None, bias=np.where(t.call["mask"], 0.0, -np.inf)))
+    t.run_stored(t.call.changed(mask=None, bias=np.where(t.call["mask"], 0.0, -np.inf)))

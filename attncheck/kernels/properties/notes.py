@@ -4,13 +4,13 @@ import numpy as np
 
 from attncheck.harness.data.dtypes import FORMATS
 from attncheck.harness.data.evidence import Declined, Failed
-from attncheck.kernels.case import STORAGE_FIELDS, Case
+from attncheck.kernels.case import Case
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.values import one_hot
-from attncheck.kernels.properties.hygiene import run_with_nan
+from attncheck.kernels.properties.hygiene import can_hold_nan, run_with_nan
 from attncheck.kernels.trial import Trial, invariant
 
-IN_EVERY_CASE = ("batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "dtype", "variant", "seed")
+IN_EVERY_CASE = (*Case.always_shown, "variant", "seed")
 HIDING_KEYS = ["mask", "key_mask", "kv_lens"]
 RARELY = 0.25
 
@@ -27,7 +27,8 @@ def _lowest(t: Trial) -> float:
 @invariant(
     uses=["bias"],
     fixes={"bias": "zero", "upstream": "ones"},
-    without=[*_all_but("bias", "grads", "upstream", "v_dim"), "group"],
+    without=["group"],
+    avoids=_all_but("bias", "grads", "upstream", "v_dim"),
     when=lambda c: c.kv_len > 1 and c.scores < 4096,
     note=True,
     weight=RARELY,
@@ -46,7 +47,7 @@ def sentinel_rows(t: Trial) -> None:
 @invariant(
     uses=["bias", "causal"],
     fixes={"bias": "zero"},
-    without=_all_but("bias", "causal", "v_dim"),
+    avoids=_all_but("bias", "causal", "v_dim"),
     when=lambda c: 1 < c.q_len == c.kv_len,
     note=True,
     weight=RARELY,
@@ -62,25 +63,27 @@ def sentinel_padding(t: Trial) -> None:
 
 @invariant(
     any_of=HIDING_KEYS,
-    without=_all_but(*HIDING_KEYS, "causal", "v_dim"),
+    avoids=_all_but(*HIDING_KEYS, "causal", "v_dim"),
     when=lambda c: c.scores < 4096,
     note=True,
     weight=RARELY,
 )
 def masked_nan(t: Trial) -> None:
     """NaN in a key and value that no query sees stays out of the output."""
-    expected = t.expected()
-    seen = expected.problem.visible.any(2).reshape(t.case.batch, t.case.kv_heads, -1, t.case.kv_len).any(2)
-    if seen.all():
-        t.skip("the case hides no key from every query")
-    t.run(t.call.changed(**{x: np.where(seen[..., None], t.call[x], np.nan) for x in "kv"}), judge=False)
+    if t.case.uses_cache:
+        t.run(build(t.case.edit(nan_slots=True), t.spec), judge=False)
+    else:
+        seen = t.expected().problem.visible.any(2).reshape(t.case.batch, t.case.kv_heads, -1, t.case.kv_len).any(2)
+        if seen.all():
+            t.skip("the case hides no key from every query")
+        t.run(t.call.changed(**{x: np.where(seen[..., None], t.call[x], np.nan) for x in "kv"}), judge=False)
     t.claim("NaN in a hidden key or value reaches the output", 0.0, 1e6)
 
 
 @invariant(
-    without=_all_but(*HIDING_KEYS, "causal", "window", "v_dim", "nan_in"),
+    avoids=_all_but(*HIDING_KEYS, "causal", "window", "v_dim", "nan_in"),
     varies=["nan_in"],
-    when=lambda c: c.scores < 4096 and c.nan_in != "v",
+    when=lambda c: c.scores < 4096 and c.nan_in != "v" and can_hold_nan(c),
     note=True,
     weight=RARELY,
 )
@@ -94,7 +97,7 @@ def nan_scores(t: Trial) -> None:
 
 @invariant(
     fixes={"dtype": "float16", "offset": 1e5},
-    without=_all_but("offset", "causal", "v_dim"),
+    avoids=_all_but("offset", "causal", "v_dim"),
     supported=lambda s: "float16" in s.dtypes and not s.float32_scores and not s.approximate,
     when=lambda c: c.head_dim <= 256,
     note=True,
@@ -106,7 +109,7 @@ def score_overflow(t: Trial) -> None:
     t.claim("a q.k past 65,504 in float16 gives NaN or inf", 0.0, 1e6)
 
 
-@invariant(without=[*STORAGE_FIELDS, "empty_rows", "offset", "return_lse"], note=True, weight=RARELY)
+@invariant(without=["empty_rows", "offset", "return_lse"], note=True, weight=RARELY)
 def determinism(t: Trial) -> None:
     """The same call gives the same bits."""
     first, _ = t.run(judge=False), t.run(judge=False)
@@ -117,7 +120,7 @@ def determinism(t: Trial) -> None:
 
 @invariant(
     fixes={"batch": 1, "kv_heads": 2, "group": 1},
-    without=_all_but(),
+    avoids=_all_but(),
     when=lambda c: c.head_dim > 1 and c.kv_len > 1,
     note=True,
     weight=0,

@@ -1,12 +1,9 @@
 """Packed batches and KV caches."""
 
-import numpy as np
-
+from attncheck.kernels.case import CACHE_FIELDS
+from attncheck.kernels.properties.parts import alone, fullest_span
 from attncheck.kernels.properties.serving_engine import ServingEngine
-from attncheck.kernels.properties.symmetry import taken
 from attncheck.kernels.trial import Trial, invariant
-
-CACHE_FEATURES = ["page_size", "cache_rows", "kv_starts", "append", "storage"]
 
 
 @invariant(uses=["sequences"], weight=3, only_chooses_cases=True)
@@ -19,14 +16,12 @@ def packed_sequences(t: Trial) -> None:
 def packed_equals_alone(t: Trial) -> None:
     """A sequence gives the same in a packed batch as in a dense call of its own."""
     t.run()
-    starts = np.cumsum([(0, 0), *(t.case.sequences or ())], axis=0)
-    index = int(np.argmax(np.diff(starts, axis=0).min(1)))
-    queries, keys = (np.arange(*starts[index : index + 2, side]) for side in (0, 1))
-    if len(queries) and len(keys):
-        t.run(taken(t.call, queries=queries, keys=keys).changed(cu_seqlens=None, cu_seqlens_k=None))
+    span = fullest_span(t.call)
+    if len(span.queries) and len(span.keys):
+        t.run_stored(alone(t.call, span).changed(cu_seqlens=None, cu_seqlens_k=None))
 
 
-@invariant(any_of=CACHE_FEATURES, weight=4, only_chooses_cases=True)
+@invariant(any_of=CACHE_FIELDS, weight=4, only_chooses_cases=True)
 def kv_cache(t: Trial) -> None:
     """However keys are stored, the output is attention over the used slots, and the others are never read."""
     t.run()
@@ -48,10 +43,11 @@ def rotary(t: Trial) -> None:
     uses=["steps"],
     any_of=["page_size", "cache_rows", "append"],
     fixes={"causal": True},
-    without=["kv_starts", "storage", "rotary", "offset", "logits", "values", "shared_prefix", "empty_rows"],
+    without=["rotary", "offset", "logits", "values", "shared_prefix", "empty_rows"],
+    avoids=["kv_starts"],
     when=lambda c: c.q_heads * c.head_dim <= 512,
     supported=lambda s: (
-        {"causal", "kv_lens"} <= s.keywords
+        {"causal", "kv_lens"}.isdisjoint(s.missing)
         and s.causal == "lower_right"
         and not s.equal_lengths
         and s.length_multiple == 1

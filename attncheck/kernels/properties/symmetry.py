@@ -7,31 +7,28 @@ the sum of those. Each call is held to its own reference, since rounding the cha
 import numpy as np
 
 from attncheck.harness.data.dtypes import Array
-from attncheck.kernels.call import Call
-from attncheck.kernels.case import STORAGE_FIELDS
+from attncheck.kernels.features import POSITIONAL
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.values import edge
+from attncheck.kernels.properties.parts import Span, alone, fullest_span, taken
 from attncheck.kernels.trial import Trial, invariant
 
-POSITIONAL = [*STORAGE_FIELDS, "causal", "window", "alibi", "kv_lens", "key_mask"]
-# For each role, the axis that has it in each tensor, counted from the end.
-AXES = {
-    "batch": {"q": -4, "k": -4, "v": -4, "dout": -4, "mask": -4, "bias": -4, "kv_lens": -1, "key_mask": -2},
-    "q_heads": {"q": -3, "dout": -3, "mask": -3, "bias": -3, "alibi_slopes": -1, "sinks": -1},
-    "kv_heads": {"k": -3, "v": -3},
-    "queries": {"q": -2, "dout": -2, "mask": -2, "bias": -2},
-    "keys": {"k": -2, "v": -2, "mask": -1, "bias": -1, "key_mask": -1},
-}
+POSITIONS = [*POSITIONAL, "rotary"]
 
 
-def taken(call: Call, **indices: Array) -> Call:
-    """The call with only these indices, in this order, along each named role."""
-    arrays = {name: tensor.values for name, tensor in call.tensors.items()}
-    for role, index in indices.items():
-        for name, axis in AXES[role].items():
-            if name in arrays and arrays[name].ndim >= -axis and arrays[name].shape[axis] > 1:
-                arrays[name] = arrays[name].take(index, axis)
-    return call.changed(**arrays)
+def _shuffled(t: Trial, length: int, movable: Array) -> Array:
+    if len(movable) < 2:
+        t.skip("no sequence has two to exchange")
+    order = np.arange(length)
+    order[movable] = t.rng.permutation(movable)
+    return order
+
+
+def _sequence_to_cut(t: Trial, least_queries: int = 1, least_keys: int = 1) -> Span:
+    span = fullest_span(t.dense)
+    if len(span.queries) < least_queries or len(span.keys) < least_keys:
+        t.skip("no sequence is long enough to cut")
+    return span
 
 
 @invariant(uses=["group"], fixes={"values": "index"}, when=lambda c: c.kv_heads > 1, only_chooses_cases=True)
@@ -40,33 +37,39 @@ def gqa_mapping(t: Trial) -> None:
     t.run()
 
 
-@invariant(without=POSITIONAL, when=lambda c: c.kv_len > 1, weight=0.4)
+@invariant(without=[*POSITIONS, "key_mask"], when=lambda c: c.kv_len > 1, weight=0.4)
 def key_permutation(t: Trial) -> None:
     """Without positions, a sum over keys does not depend on their order."""
     t.run()
-    t.run(taken(t.call, keys=t.rng.permutation(t.case.kv_len)))
+    keys = fullest_span(t.dense).keys
+    if t.case.kv_lens:  # one order serves every row, so only the keys that all rows have can move
+        keys = np.arange(max(t.case.kv_starts or [0]), min(t.case.kv_lens))
+    t.run_stored(taken(t.dense, keys=_shuffled(t, t.case.kv_len, keys)))
 
 
-@invariant(without=[*POSITIONAL, "grads"], when=lambda c: c.q_len > 1, weight=0.4)
+@invariant(without=[*POSITIONS, "grads"], when=lambda c: c.q_len > 1, weight=0.4)
 def query_permutation(t: Trial) -> None:
     """Without positions, each query's row depends on that query alone."""
     t.run()
-    t.run(taken(t.call, queries=t.rng.permutation(t.case.q_len)))
+    t.run_stored(taken(t.dense, queries=_shuffled(t, t.dense["q"].shape[2], fullest_span(t.dense).queries)))
 
 
-@invariant(uses=["batch"], without=STORAGE_FIELDS, weight=0.4)
+@invariant(any_of=["batch", "sequences"], weight=0.4)
 def batch_independence(t: Trial) -> None:
-    """A batch row gives the same alone as among the others."""
+    """A batch row, or a packed sequence, gives the same alone as among the others."""
     t.run()
-    t.run(taken(t.call, batch=t.rng.integers(t.case.batch, size=1)))
+    if len(t.dense["q"]) > 1:
+        t.run_stored(taken(t.dense, batch=t.rng.integers(t.case.batch, size=1)))
+    else:
+        t.run_stored(alone(t.dense, _sequence_to_cut(t)))
 
 
-@invariant(without=STORAGE_FIELDS, when=lambda c: c.q_heads > 1, weight=0.4)
+@invariant(when=lambda c: c.q_heads > 1, weight=0.4)
 def head_independence(t: Trial) -> None:
     """A head gives the same alone as among the others."""
     t.run()
     head = t.rng.integers(t.case.q_heads, size=1)
-    t.run(taken(t.call, q_heads=head, kv_heads=head // t.case.group))
+    t.run_stored(taken(t.dense, q_heads=head, kv_heads=head // t.case.group))
 
 
 @invariant(uses=["bias"], fixes={"bias": "normal"}, without=["sinks"], weight=0.5)
@@ -84,7 +87,7 @@ def lse(t: Trial) -> None:
 
 @invariant(
     uses=["return_lse"],
-    without=[*POSITIONAL, "sinks", "grads", "mask", "bias"],
+    without=[*POSITIONS, "sinks", "grads", "mask", "bias", "key_mask"],
     when=lambda c: c.kv_len > 1,
     supported=lambda s: not s.equal_lengths and s.length_multiple == 1,
     weight=0.4,
@@ -92,20 +95,22 @@ def lse(t: Trial) -> None:
 def split_merge(t: Trial) -> None:
     """Two halves of the keys, weighted by exp(LSE), merge into the whole."""
     t.run()
-    for part in np.split(np.arange(t.case.kv_len), [max(1, edge(t.rng, t.case.kv_len))]):
-        t.run(taken(t.call, keys=part))
+    span = _sequence_to_cut(t, least_keys=2)
+    for keys in np.split(span.keys, [max(1, edge(t.rng, len(span.keys)))]):
+        t.run_stored(alone(t.dense, span._replace(queries=span.queries[-len(keys) :], keys=keys)))
 
 
 @invariant(
     uses=["causal"],
-    without=[*STORAGE_FIELDS, "kv_lens", "grads"],
-    when=lambda c: 1 < c.q_len <= c.kv_len,
+    without=["grads"],
+    when=lambda c: any(1 < queries <= keys for queries, keys in c.lengths),
     supported=lambda s: not s.equal_lengths and s.length_multiple == 1 and s.causal == "lower_right",
     weight=0.5,
 )
 def incremental_decoding(t: Trial) -> None:
     """One query on the keys so far gives its row of the full causal pass."""
     t.run()
-    for row in sorted({edge(t.rng, t.case.q_len), t.case.q_len - 1}):
-        keys = np.arange(row + t.case.kv_len - t.case.q_len + 1)
-        t.run(taken(t.call, queries=np.array([row]), keys=keys))
+    span = _sequence_to_cut(t)
+    for later in sorted({edge(t.rng, min(len(span.queries), len(span.keys))), 0}, reverse=True):
+        step = span._replace(queries=span.queries[[-1 - later]], keys=span.keys[: len(span.keys) - later])
+        t.run_stored(alone(t.dense, step))

@@ -3,12 +3,12 @@
 import numpy as np
 
 from attncheck.harness.data.evidence import ANY_FINITE
-from attncheck.kernels.case import STORAGE_FIELDS
 from attncheck.kernels.generation.values import eighths
 from attncheck.kernels.oracle.bound import Arithmetic
 from attncheck.kernels.trial import Trial, invariant
 
 FORWARD = ("grads", "return_lse")
+LARGEST_STORED = 128  # in a quantised cache
 
 
 @invariant(fixes={"values": "ones"}, without=["sinks"], weight=2, only_chooses_cases=True)
@@ -23,7 +23,7 @@ def weights(t: Trial) -> None:
     t.run()
 
 
-@invariant(without=[*STORAGE_FIELDS, *FORWARD, "sinks"], weight=0.5, supported=lambda s: not s.approximate)
+@invariant(without=[*FORWARD, "sinks"], weight=0.5, supported=lambda s: not s.approximate)
 def value_range(t: Trial) -> None:
     """Non-negative weights that sum to 1 keep the output between the least and the greatest visible value."""
     t.run()
@@ -39,21 +39,30 @@ def value_range(t: Trial) -> None:
     t.claim("the output leaves the range of the visible values", (high + low) / 2, allowed)
 
 
-@invariant(
-    without=[*STORAGE_FIELDS, *FORWARD, "v_layout", "nan_slots"], weight=0.5, supported=lambda s: not s.approximate
-)
+@invariant(without=[*FORWARD, "v_layout", "nan_slots"], weight=0.5, supported=lambda s: not s.approximate)
 def linearity(t: Trial) -> None:
     """V does not enter the weights, so out(a + b) is out(a) + out(b) even where the scores round badly."""
-    a, b = (eighths(t.rng, *t.call["v"].shape).clip(-4, 4) for _ in range(2))
-    for v in (a, b, a + b):
-        t.run(call := t.call.changed(v=v))
+    names = [name for name in ("v", "v_new") if name in t.call]
+    a, b = ({name: _exact_in_sums(t, t.call[name].shape) for name in names} for _ in range(2))
+    for values in (a, b, {name: a[name] + b[name] for name in names}):
+        t.run(call := t.call.changed(**values))
     # Either the weights are the same in all three calls, or each call is within its own bound.
-    allowed = np.where(t.expected(call).ranges["out"].allowed < np.inf, _summing_error(t, 16.0), np.inf)
+    size = 16.0 * float(np.nanmax(call.get("v_scale", 1.0)))
+    allowed = np.where(t.expected(call).ranges["out"].allowed < np.inf, _summing_error(t, size), np.inf)
     t.claim("the output is not linear in V", 0.0, allowed, measure="last_minus_both_before")
+
+
+def _exact_in_sums(t: Trial, shape: tuple[int, ...]) -> np.ndarray:
+    """Values of which the sum of two needs no rounding, in the dtype that V is stored in."""
+    values = eighths(t.rng, *shape).clip(-4, 4)
+    return np.rint(values) if t.case.storage else values
 
 
 def _summing_error(t: Trial, size: np.ndarray | float) -> np.ndarray | float:
     """The part of the bound that does not come from the scores, for values no larger than `size`."""
     a, n = Arithmetic.of(t.case.dtype, t.spec), t.case.kv_len
     lse = abs(t.case.offset) + 1000
-    return ((5 + a.merges) * a.u + (8 + 2 * n + lse) * a.e + n * a.eta) * size + (n + 2) * a.eta
+    error = ((5 + a.merges) * a.u + (8 + 2 * n + lse) * a.e + n * a.eta) * size + (n + 2) * a.eta
+    if t.case.storage:  # dequantising rounds twice, and a weight times `v_scale` may underflow
+        error = error + 2 * a.u * size + n * a.eta * LARGEST_STORED
+    return error
