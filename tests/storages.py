@@ -3,11 +3,13 @@
 import inspect
 
 import zoo
+from zoo.engine_kernel import EngineKernel
 from zoo.serving_kernel import ServingKernel
 
 REQUIRED = {
     "packed": ["cu_seqlens", "cu_seqlens_k"],
     "paged": ["kv_lens", "block_table"],
+    "ragged": ["kv_lens", "block_table", "cu_seqlens_q"],
     "left_padded": ["kv_lens", "kv_starts"],
     "in_rows": ["kv_lens", "cache_rows"],
     "appending": ["kv_lens", "block_table", "k_new", "v_new"],
@@ -20,7 +22,7 @@ def __getattr__(name):
     storage, _, fault = name.partition("__")
     if storage not in REQUIRED:
         raise AttributeError(name)
-    kernel = ServingKernel()
+    kernel = EngineKernel() if storage == "ragged" else ServingKernel()
     if fault:
         kernel.dense = getattr(zoo, fault)
 

@@ -8,6 +8,7 @@ import unlucky
 from attncheck import engine
 from attncheck.harness.data.settings import Settings
 from attncheck.harness.faults.ledger import Entry
+from attncheck.harness.search.schedule import Turn
 from attncheck.harness.trial import Step, reference
 from attncheck.kernels.case import Case
 from harnessing import CountedSearch, faults_in, first_failure, spec_of
@@ -103,7 +104,8 @@ def test_a_detached_path_is_found_even_if_it_comes_before_any_backward_pass(back
     search = CountedSearch(backends("unlucky:detaches_when_causal"), 0, engine.select(["gradients"]))
     detached = Step(search.properties[0], Case(q_len=2, kv_len=2, causal=True, grads=("v",)))
     assert search.take(detached).status == "declined"
-    search.schedule.next = lambda *_: detached._replace(case=detached.case.without("causal"))
+    attached = detached._replace(case=detached.case.without("causal"))
+    search.schedule.small_turn = lambda *_: Turn(attached, True, True, {}, False, False)
     assert first_failure(search).case.causal
 
 

@@ -82,5 +82,5 @@ def test_a_finding_says_whether_the_model_can_meet_it(kv_heads, verdict):
 def test_a_long_context_is_reached_and_judged_on_sampled_rows(backends):
     workload = Workload(q_heads=8, kv_heads=1, head_dim=16, max_len=131_072)
     search = CountedSearch(backends("samples:wrong_past_100_000_keys"), 2000)
-    search.schedule.focus = workload.focus
+    search.schedule.workload = workload
     assert first_failure(search).case.kv_len > 100_000

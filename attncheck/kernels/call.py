@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from attncheck.harness.data.call import BaseCall, Tensor
 from attncheck.harness.data.dtypes import rounded
 from attncheck.kernels.case import Case
@@ -36,6 +38,9 @@ class Call(BaseCall):
         """The case's sizes, as far as the tensors show them."""
         batch, q_heads, q_len, _ = self["q"].shape
         sizes = {"batch": batch, "q_heads": q_heads, "q_len": q_len, "kv_heads": self["k"].shape[1]}
+        if "cu_seqlens_q" in self:
+            counts = np.diff(self["cu_seqlens_q"])
+            sizes |= {"batch": len(counts), "q_len": int(counts.max(initial=0))}
         if "block_table" not in self:
             sizes["kv_len"] = self["k"].shape[2]
         return sizes

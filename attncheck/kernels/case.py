@@ -19,7 +19,7 @@ MaskShape = Literal[
 ]
 
 LAYOUT_FIELDS = ("q_layout", "k_layout", "v_layout", "mask_layout", "bias_layout", "dout_layout")
-CACHE_FIELDS = ("kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
+CACHE_FIELDS = ("q_lens", "kv_starts", "cache_rows", "page_size", "append", "rotary", "storage")
 STORAGE_FIELDS = ("sequences", *CACHE_FIELDS)
 
 
@@ -44,8 +44,11 @@ class Case(BaseCase):
     causal: bool = False
     scale: float | None = None
     window: tuple[int | None, int | None] | None = None
+    prefix_lens: tuple[int, ...] | None = None
+    tree_mask: Literal["tree", "chain", "siblings", "random"] | None = None
     softcap: float | None = None
     alibi: bool = False
+    alibi_shape: Literal["h", "bh"] = "h"
     sinks: Literal["normal", "high", "low"] | None = None
     far_sinks: bool = False  # high sinks are near 96, not 8
     dropout_p: float = 0.0
@@ -61,6 +64,7 @@ class Case(BaseCase):
     empty_rows: bool = False  # False: every query is given a visible key
 
     sequences: tuple[tuple[int, int], ...] | None = None  # packed: (queries, keys) of each
+    q_lens: tuple[int, ...] | None = None  # packed queries on a paged cache; `q_len` is then the largest
     kv_starts: tuple[int, ...] | None = None
     cache_rows: bool = False
     page_size: int | None = None
@@ -69,7 +73,9 @@ class Case(BaseCase):
     rotary: Literal["halves", "interleaved"] | None = None
     rotary_partial: bool = False
     storage: Storage | None = None
+    scale_shape: Literal["head", "token"] = "head"
     nan_slots: bool = False
+    freed_slots: bool = False  # those behind every query's window hold NaN
     steps: tuple[tuple[str, int, int], ...] | None = None  # an engine's life: (action, sequence, tokens)
 
     grads: tuple[Literal["q", "k", "v", "bias"], ...] = ()
@@ -117,16 +123,31 @@ class Case(BaseCase):
         return any(getattr(fields, name) for name in CACHE_FIELDS)
 
     @property
+    def is_stored(self) -> bool:
+        """Whether k and v are passed otherwise than as plain tensors that hold every key."""
+        return self.uses_cache or self.freed_slots
+
+    @property
+    def q_rows(self) -> tuple[int, int, int]:
+        """The first three axes of q and of the output."""
+        return (1, self.q_heads, sum(self.q_lens)) if self.q_lens else (self.batch, self.q_heads, self.q_len)
+
+    @property
     def is_history(self) -> bool:
         return bool(self.steps)
 
     @property
     def lengths(self) -> tuple[tuple[int, int], ...]:
         """The queries and the keys of each sequence."""
+        if self.q_lens and self.kv_lens:
+            return tuple(zip(self.q_lens, self.kv_lens, strict=False))
         return self.sequences or tuple((self.q_len, keys) for keys in self.kv_lens or [self.kv_len])
 
     @property
     def scores(self) -> int:
+        """That the reference works out. Where queries are packed, each meets the keys of every sequence."""
+        if self.q_lens and self.kv_lens:
+            return self.q_heads * max(1, sum(self.q_lens) * sum(self.kv_lens))
         return self.batch * self.q_heads * self.q_len * self.kv_len
 
     @property

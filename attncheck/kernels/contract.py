@@ -11,7 +11,7 @@ from attncheck.harness.data.spec import BaseSpec, with_spec
 from attncheck.harness.errors import UsageError, suggest
 from attncheck.kernels.case import MaskShape
 
-CONVENTIONS = ("layout", "causal", "mask_true", "window", "lse_base", "empty_rows")
+CONVENTIONS = ("layout", "causal", "mask_true", "window", "lse_base", "lse_sinks", "lse_alibi", "empty_rows")
 COUNTS = ("head_dims", "page_sizes", "length_multiple", "max_q_len", "max_kv_len")
 CHOICES: dict[str, tuple[Any, ...]] = {
     "layout": ("bhsd", "bshd"),
@@ -19,6 +19,10 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "mask_true": ("attend", "blocked"),
     "window": ("inclusive", "counts_self"),
     "lse_base": ("e", 2),
+    "lse_sinks": ("included", "excluded"),
+    "lse_alibi": ("exact", "shifted"),
+    "alibi_shapes": ("h", "bh"),
+    "scale_shapes": ("head", "token"),
     "empty_rows": ("zero", "undefined"),
     "empty_lse": ("-inf", "inf", "zero", "undefined"),
     "dtypes": get_args(Dtype),
@@ -39,9 +43,14 @@ class Spec(BaseSpec):
     mask_true: Literal["attend", "blocked"] = "attend"
     window: Literal["inclusive", "counts_self"] = "inclusive"
     lse_base: Literal["e", 2] = "e"
+    lse_sinks: Literal["included", "excluded"] = "included"
+    lse_alibi: Literal["exact", "shifted"] = "exact"
     empty_rows: Literal["zero", "undefined"] = "zero"
     empty_lse: Literal["-inf", "inf", "zero", "undefined"] = "-inf"
     nan_safe_cache: bool = False
+    freed_behind_window: bool = False
+    alibi_shapes: tuple[str, ...] = ("h",)
+    scale_shapes: tuple[str, ...] = ("head",)
 
     float32_scores: bool = False
     tf32: bool = False

@@ -11,12 +11,16 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURES, WHEN_OFF
 
-FOLLOW_LAYOUT = ("q", "k", "v", "k_new", "v_new", "dout", "out", "dq", "dk", "dv")
+FOLLOW_LAYOUT = ("q", "k", "v", "k_new", "v_new", "k_scale", "v_scale", "dout", "out", "dq", "dk", "dv")
 
 
 def swapped(name: str, array: Array, spec: Spec) -> Array:
     """To or from the declared layout: the exchange is its own inverse."""
-    return array.swapaxes(1, 2) if spec.layout == "bshd" and name in FOLLOW_LAYOUT else array
+    return array.swapaxes(1, 2) if _has_heads_inside(name, array, spec) else array
+
+
+def _has_heads_inside(name: str, array: Array, spec: Spec) -> bool:
+    return spec.layout == "bshd" and name in FOLLOW_LAYOUT and array.ndim == 4
 
 
 def present(call: Call, spec: Spec) -> Request:
@@ -78,7 +82,7 @@ def _placed(name: str, tensor: Tensor, spec: Spec) -> Argument:
     values, dtype, layout = tensor
     if layout in ALIASED and not np.array_equal(values, conform(values, layout)):
         layout = "contiguous"  # a property changed the values, and they no longer repeat
-    inside = spec.layout == "bshd" and name in FOLLOW_LAYOUT
+    inside = _has_heads_inside(name, values, spec)
     strides, offset, size = place(values.shape, layout, inside)
     if inside:
         strides = (strides[0], strides[2], strides[1], strides[3])

@@ -1,10 +1,12 @@
 """Hands the core all that it needs to know of attention kernels."""
 
+from dataclasses import replace
+
 from attncheck.harness.kind import Kind
 from attncheck.kernels import discovery, model, signature, stored
 from attncheck.kernels.call import GRADIENTS, Call
 from attncheck.kernels.case import Case
-from attncheck.kernels.contract import CONVENTIONS, Spec
+from attncheck.kernels.contract import CHOICES, CONVENTIONS, Spec
 from attncheck.kernels.conventions import present
 from attncheck.kernels.diagnosis import experiments, explanation, location
 from attncheck.kernels.diagnosis import traits as triggers
@@ -80,6 +82,14 @@ class Kernels(Kind[Case, Spec, Call]):
     check_stored_case = staticmethod(stored.check_stored_case)
     check_stored_call = staticmethod(stored.check_stored_call)
     basis_of = staticmethod(stored.basis_of)
+
+    def full_spec(self) -> Spec:
+        return replace(
+            super().full_spec(),
+            alibi_shapes=CHOICES["alibi_shapes"],
+            scale_shapes=CHOICES["scale_shapes"],
+            freed_behind_window=True,
+        )
 
     def path(self, case: Case) -> object:
         return case.variant, bool(case.kv_lens), bool(case.grads)

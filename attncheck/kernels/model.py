@@ -48,7 +48,7 @@ def focus(draw: Draw, workload: Workload, case: Case) -> Case:
         return _with_long_context(draw, workload, case)
     while cost(case) > 1.5e6 and (case.q_len > 1 or case.kv_len > 4):
         longer = "q_len" if case.q_len > max(1, case.kv_len // 4) else "kv_len"
-        case = case.without("sequences").edit(**{longer: getattr(case, longer) // 2 | 1})
+        case = case.without("sequences", "q_lens").edit(**{longer: getattr(case, longer) // 2 | 1})
     return case
 
 
@@ -59,7 +59,7 @@ def _with_long_context(draw: Draw, workload: Workload, case: Case) -> Case:
     longest = min(workload.max_len, MAX_ELEMENTS // 16 // max(workload.head_dim, workload.v_dim or 0))
     kv_len = min(longest, draw(one_of("context", edges)))
     kv_len = max(1, kv_len - draw(weighted("context short by", {0: 2, 1: 1, 37: 1})))
-    case = case.without("sequences", "page_size", "cache_rows", "mask", "bias", "grads")
+    case = case.without("sequences", "q_lens", "page_size", "cache_rows", "mask", "bias", "grads")
     case = case.edit(kv_len=kv_len, kv_lens=case.kv_lens and (max(1, kv_len - 5),))
     # One KV head and its group keep a long context in bounded memory.
     group = max(1, min(case.group, 2**20 // kv_len))

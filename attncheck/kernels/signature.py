@@ -43,6 +43,7 @@ def read_spec(declared: Spec, parameters: list[Parameter] | None, name: str, dev
 
 def missing(spec: Spec) -> tuple[str, ...]:
     absent = {feature.field for feature in FEATURES if not spec.keywords.issuperset(feature.keywords)}
+    absent |= {each.field for each in FEATURES if each.declared_by and not getattr(spec, each.declared_by)}
     if spec.causal_only:  # it needs no keyword for that
         absent.discard("causal")
     if not spec.backward:

@@ -47,7 +47,7 @@ def check_stored_case(case: Case) -> None:
     if not 0 <= case.dropout_p < 1 or (case.softcap is not None and not case.softcap > 0):
         raise ValueError("dropout_p must be from 0 to below 1, and softcap above 0")
     tokens = sum(max(item[-2:]) for item in case.sequences or case.steps or ())
-    if max(case.scores, case.elements, tokens**2) > MAX_ELEMENTS:
+    if max(case.batch * case.q_heads * case.q_len * case.kv_len, case.scores, case.elements, tokens**2) > MAX_ELEMENTS:
         raise ValueError(f"the case is past the size limit of {MAX_ELEMENTS:,} scores, or elements in a tensor")
 
 

@@ -44,14 +44,14 @@ class Trial(BaseTrial):
     @cached_property
     def dense(self) -> Call:
         """`call` before its keys and values were put into a cache, which is the form to change them in."""
-        if not self.case.uses_cache:
+        if not self.case.is_stored:
             return self.call
         return unstored(self.case, self.spec, np.random.default_rng(self.case.seed))
 
     def run_stored(self, dense: Call, *, judge: bool = True) -> Result:
         """Runs a call that was made from `dense`, through the case's own cache."""
         asked, allowed = dense.case, fit(dense.case.edit(empty_rows=True), self.spec)
-        same_features = all(asked.has(name) == allowed.has(name) for name in FIELD_OF_KEYWORD.values())
+        same_features = all(getattr(asked, name) == getattr(allowed, name) for name in FIELD_OF_KEYWORD.values())
         if not same_features or asked.lengths != allowed.lengths:
             self.skip("the backend's limits rule out the changed call")
         return self.run(stored(dense, self.rng), judge=judge)

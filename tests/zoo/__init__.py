@@ -8,19 +8,32 @@ The zoo shares no code with attncheck. Each fault's
 """
 
 import os
+import sys
 
 from . import faults  # noqa: F401  (importing it fills FAULTS)
 from .correct import CORRECT, QUANTISED
+from .engine_kernel import EngineKernel
 from .registry import FAULTS, Fault
 
 __all__ = ["CORRECT", "FAULTS", "QUANTISED", "Fault"]
 
 
 def __getattr__(name: str):
+    kernel = _kernel(name)
+    # A repro script may import the zoo where attncheck is not installed, and needs no declarations.
+    if hasattr(kernel, "declarations") and "attncheck" in sys.modules:
+        return sys.modules["attncheck"].backend(kernel, **kernel.declarations)
+    return kernel
+
+
+def _kernel(name):
     if name in FAULTS:
-        if os.environ.get("ZOO_FIXED") == "1":
-            return CORRECT["serving" if FAULTS[name].serving else "plain"]
-        return FAULTS[name].kernel
+        kernel = FAULTS[name].kernel
+        if os.environ.get("ZOO_FIXED") != "1":
+            return kernel
+        if isinstance(kernel, EngineKernel):
+            return CORRECT["engine"]
+        return CORRECT["serving" if FAULTS[name].serving else "plain"]
     for kernels in (CORRECT, QUANTISED):
         if name in kernels:
             return kernels[name]

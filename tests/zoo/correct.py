@@ -6,6 +6,7 @@ from math import e, inf, log, log2
 import torch
 from torch.nn.functional import pad
 
+from .engine_kernel import AlibiByKeyIndex, EngineKernel, SinksLeftOutOfLse
 from .kernel import Call, Kernel, normalise, row_max, zero_if_empty
 from .serving_kernel import ServingKernel
 from .tensors import on_gradient, rounded, with_gradient_of
@@ -249,5 +250,8 @@ CORRECT: dict[str, Callable] = {
     "simulated_gpu": SimulatedGPU(),
     "cap_applied_last": CapAppliedLast(),
     "v_scale_in_weights": VScaleInWeights(),
+    "engine": EngineKernel(),
+    "sinks_left_out_of_lse": SinksLeftOutOfLse(),
+    "alibi_by_key_index": AlibiByKeyIndex(),
 }
 QUANTISED: dict[str, Callable] = {f.__name__: f for f in (int8_inside, int8_inside_causal_ignored)}

@@ -10,12 +10,13 @@ CAUSES = {
     "wrong_scale", "window_off_by_one", "window_sides_swapped", "lse_base_2", "softcap_after_bias",
     "bias_scaled", "option_ignored", "first_batch_row", "first_head", "strides_ignored", "key_dropped",
     "empty_rows_nan", "empty_rows_mean", "row_term_missing", "softcap_derivative_missing", "group_not_summed",
+    "queries_padded_to_longest", "queries_split_evenly", "prefix_off_by_one", "tree_transposed", "lse_without_sinks",
 }  # fmt: skip
 CONDITIONS = {
     "causal", "scale", "mask", "bias", "kv_lens", "key_mask", "window", "softcap", "alibi", "sinks",
     "dropout", "return_lse", "grads", "dtype", "layout", "logits", "empty_rows", "batch", "heads",
     "group", "q_len", "kv_len", "head_dim", "v_dim", "packed", "kv_starts", "cache_rows", "paged",
-    "append", "rotary", "quantised",
+    "append", "rotary", "quantised", "ragged", "prefix", "tree", "freed",
 }  # fmt: skip
 
 

@@ -75,7 +75,7 @@ def with_other_values(case: Case, count: int) -> Iterator[Case]:
 
 def seed_sets_only_values(case: Case) -> bool:
     """Most masks are drawn from the seed too."""
-    return {case.mask, case.bias_holes} <= FIXED_PATTERNS
+    return {case.mask, case.bias_holes} <= FIXED_PATTERNS and not case.tree_mask
 
 
 def controls(case: Case, without: Case, name: str, spec: Spec) -> list[Case]:

@@ -20,6 +20,7 @@ from attncheck.kernels.oracle.problem import Problem, unfold
 IN_GENERAL = {
     "wrong_scale": "the scale is wrong",
     "window_off_by_one": "the window is off by one",
+    "prefix_off_by_one": "the prefix is off by one",
     "key_dropped": "some keys get no weight",
     "strides_ignored": "an input is read as if it were contiguous",
     "softcap_after_bias": "the soft cap is applied after the bias",
@@ -42,7 +43,7 @@ def rivals(call: Call, spec: Spec) -> Iterator[Rival]:
     yield from _strides(call, spec)
     yield from _keys(problem)
     yield Rival("empty_rows_nan", "a row with no visible key gives NaN instead of 0", empty_rows=np.nan)
-    mean = (problem.v if call.case.uses_cache else call["v"].repeat(call.case.group, 1)).mean(2, keepdims=True)
+    mean = (problem.v if call.case.is_stored else call["v"].repeat(call.case.group, 1)).mean(2, keepdims=True)
     yield Rival("empty_rows_mean", "a row with no visible key gives the mean of V instead of 0", empty_rows=mean)
 
 

@@ -38,15 +38,17 @@ def _squared(case: Case) -> Case:
     if case.sequences:
         return case.edit(sequences=tuple((max(lengths),) * 2 for lengths in case.sequences))
     length = (max if can_square(case) else min)(case.q_len, case.kv_len)
-    return case.edit(q_len=length, kv_len=length, kv_lens=case.kv_lens and (length,))
+    return case.edit(q_len=length, kv_len=length, kv_lens=case.kv_lens and (length,), q_lens=case.q_lens and (length,))
 
 
 def _filled(case: Case) -> Case:
+    if case.q_lens:
+        return case.edit(q_lens=tuple(count or 1 for count in case.q_lens))
     return case.edit(sequences=case.sequences and tuple((q or 1, kv or 1) for q, kv in case.sequences))
 
 
 def _has_empty_sequence(case: Case) -> bool:
-    return any(0 in lengths for lengths in case.sequences or ())
+    return 0 in (case.q_lens or ()) or any(0 in lengths for lengths in case.sequences or ())
 
 
 def _layouts(case: Case) -> tuple[str, ...]:

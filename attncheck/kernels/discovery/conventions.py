@@ -22,6 +22,8 @@ CONVENTIONS: dict[str, tuple[tuple[str, ...], tuple[Any, ...]]] = {
     "mask_true": (("mask",), ("blocked",)),
     "window": (("window",), ("counts_self",)),
     "lse_base": (("return_lse",), (2,)),
+    "lse_sinks": (("return_lse", "sinks"), ("excluded",)),
+    "lse_alibi": (("return_lse", "alibi", "causal"), ("shifted",)),
 }
 
 

@@ -21,6 +21,7 @@ def find_limits(prober: Prober) -> None:
     _find_switches(prober)
     _find_window_shapes(prober)
     _find_mask_shapes(prober)
+    _find_other_shapes(prober)
     _find_combinations(prober)
 
 
@@ -66,6 +67,18 @@ def _find_mask_shapes(p: Prober) -> None:
     masks: dict[str, Any] = {"mask": "random"} if "mask" in p.spec.keywords else {"bias": "normal"}
     shapes = [each for each in p.spec.mask_shapes if p.takes(batch=2, mask_shape=each, bias_shape=each, **masks)]
     p.declare(mask_shapes=tuple(shapes) or p.spec.mask_shapes)
+
+
+def _find_other_shapes(p: Prober) -> None:
+    """For a function that refuses the contract's own shape of slopes or scales, and takes the other."""
+    for name, declaration, other in (("alibi", "alibi_shapes", "bh"), ("storage", "scale_shapes", "token")):
+        case = _with(p, name).edit(batch=3)
+        if not case.has(name) or p.takes(case):
+            continue
+        before = getattr(p.spec, declaration)
+        p.declare(**{declaration: (other,)})
+        if not p.takes(case):
+            p.declare(**{declaration: before})
 
 
 def _find_combinations(p: Prober) -> None:

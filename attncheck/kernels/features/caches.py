@@ -20,6 +20,8 @@ from attncheck.kernels.features.definition import Draft, KernelFeature, Rival, T
 from attncheck.kernels.generation.serving_steps import draw_steps
 from attncheck.kernels.oracle.problem import Problem
 
+IN_SLOTS = ("k", "v", "k_scale", "v_scale")
+
 
 def filler(case: Case, dtype: str) -> float:
     """What an unused slot holds."""
@@ -40,7 +42,7 @@ def _with(call: Call, tensors: Tensors) -> Call:
 
 def _in_slots(call: Call) -> Tensors:
     """The tensors that have an entry for each slot of the cache."""
-    return {name: call.tensors[name] for name in "kv"}
+    return {name: each for name, each in call.tensors.items() if name in IN_SLOTS and each.values.ndim == 4}
 
 
 def _appended(call: Call, dense: Call, rng: Generator) -> Call:
@@ -59,7 +61,7 @@ APPEND = KernelFeature(
     over_last_keys=True,
     share=0.35,
     brings=("kv_lens",),
-    never_with=("sequences", "storage"),
+    never_with=("sequences", "q_lens", "storage"),
     store=_appended,
     can_be_ignored=False,
 )
@@ -91,7 +93,7 @@ ROTARY = KernelFeature(
     values=evenly(["halves", "interleaved"]),
     share=0.35,
     brings=("append", "kv_lens"),
-    never_with=("sequences", "storage"),
+    never_with=("sequences", "q_lens", "storage"),
     allowed=lambda spec: None if "rotary_interleaved" in spec.keywords else ["halves"],
     store=_with_rotary_tables,
     when_off={"rotary_interleaved": False},
@@ -105,12 +107,14 @@ ROTARY_PARTIAL = KernelFeature("rotary_partial", often=2, needs=("rotary",))
 
 
 def _quantised(call: Call, dense: Call, rng: Generator) -> Call:
-    case, tensors = call.case, {}
+    case, used, tensors = call.case, used_slots(dense), {}
     assert case.storage
     for name in "kv":
-        steps = np.abs(dense[name]).max((0, 2, 3)) / 100 * rng.uniform(1, 3, case.kv_heads) + 2.0**-12
-        tensors[f"{name}_scale"] = Tensor(rounded(steps, "float32"), "float32")
-        stored = np.where(used_slots(dense), np.rint(dense[name] / steps[:, None, None]), filler(case, case.storage))
+        largest = np.abs(dense[name]).max(3 if case.scale_shape == "token" else (0, 2, 3), keepdims=True)
+        steps = largest / 100 * rng.uniform(1, 3, largest.shape) + 2.0**-12
+        scales = np.where(used, steps, filler(case, "float32")) if case.scale_shape == "token" else steps.ravel()
+        tensors[f"{name}_scale"] = Tensor(rounded(scales, "float32"), "float32")
+        stored = np.where(used, np.rint(dense[name] / steps), filler(case, case.storage))
         tensors[name] = Tensor(rounded(stored, case.storage), case.storage, dense.tensors[name].layout)
     return _with(call, tensors)
 
@@ -119,7 +123,7 @@ def _scale_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
     for name in ("k_scale", "v_scale"):
         scales = call[name]
         yield ignored(call, name, **{name: np.ones_like(scales)})
-        first = np.broadcast_to(scales[:1], scales.shape)
+        first = np.broadcast_to(scales[:1] if scales.ndim == 1 else scales[:, :1], scales.shape)
         yield Rival("first_head", f"every head uses the first one's `{name}`", call.changed(**{name: first}))
 
 
@@ -135,6 +139,44 @@ STORAGE = KernelFeature(
     words="with a quantised cache",
     can_be_ignored=False,
     rivals=_scale_rivals,
+)
+SCALE_SHAPE = KernelFeature(
+    "scale_shape",
+    values={"token": 1},
+    share=0.5,
+    allowed=lambda spec: spec.scale_shapes,
+    needs=("storage",),
+    words="with a scale for each token",
+)
+
+
+def _freed(call: Call, dense: Call, rng: Generator) -> Call:
+    case = call.case
+    assert case.window and case.window[0] is not None
+    first_seen = np.array([keys - queries - case.window[0] for queries, keys in case.lengths])
+    if case.shared_prefix:  # a page is freed only once no sequence needs it
+        first_seen[:] = first_seen.min()
+    freed = (np.arange(case.kv_len) < first_seen[:, None])[:, None, :, None]
+    floats = {name: each for name, each in _in_slots(call).items() if each.dtype in FORMATS}
+    return _with(
+        call, {name: each._replace(values=np.where(freed, np.nan, each.values)) for name, each in floats.items()}
+    )
+
+
+def can_free_slots(draft: Draft, spec: Spec) -> bool:
+    """Aligned top-left, the first query sits on the first key, and no slot lies behind it."""
+    return bool(draft.window) and draft.window[0] is not None and spec.causal == "lower_right"
+
+
+FREED_SLOTS = KernelFeature(
+    "freed_slots",
+    share=0.12,
+    brings=("kv_lens", "window"),
+    never_with=("sequences", "mask", "bias", "key_mask", "dropout_p", "grads"),
+    declared_by="freed_behind_window",
+    fit=can_free_slots,
+    store=_freed,
+    words="with NaN in the slots behind the window",
 )
 
 

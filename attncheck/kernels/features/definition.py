@@ -50,6 +50,7 @@ class KernelFeature(Feature):
     positional: str = ""  # if it depends on where a query sits: what to call it, as in "the window"
     reach: Callable[[Any], Reach] | None = None  # from its value: the keys that a query is sure not to lose to it
     over_last_keys: bool = False  # it needs a row's queries to be among its keys
+    declared_by: str = ""  # a backend has it only if it sets this declaration
     of_the_model: bool = False  # an architecture has it or not, whoever calls it
 
     # Drawing

@@ -64,7 +64,7 @@ def _layouts_of(spec: Spec) -> Sequence[str]:
 def _layout_of(tensor: str, often: float = 1.0, needs: tuple[str, ...] = ()) -> KernelFeature:
     def fit(draft: Draft, spec: Spec) -> str:
         layout: str = getattr(draft, f"{tensor}_layout")
-        is_cached = Case.has_cache(draft) or draft.nan_slots
+        is_cached = Case.has_cache(draft) or draft.nan_slots or draft.freed_slots
         if layout == "huge_stride" and (draft.grads or is_cached):  # autograd may allocate a whole storage
             return "contiguous"
         if layout in ALIASED and is_cached and tensor in ("k", "v"):  # slots that are written to cannot share memory

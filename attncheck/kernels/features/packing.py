@@ -1,6 +1,7 @@
-"""Sequences of different lengths in one call: padded at the end, padded at the start, or packed end to end."""
+"""Sequences of different lengths in one call: padded at the end or the start, or packed end to end."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, vector
 from attncheck.kernels.generation import values
 from attncheck.kernels.generation.sizes import up_to
+from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import Problem
 
 
@@ -121,6 +123,8 @@ def _without_padding(case: Case) -> list[Case]:
 
 def _longer_rows(case: Case, more_queries: int, more_keys: int) -> tuple[int, ...]:
     assert case.kv_lens
+    if case.q_lens:  # each row's length goes with its queries
+        return tuple(length + more_keys for length in case.kv_lens)
     return case.kv_lens[0] + more_keys, case.kv_lens[-1] + more_keys // 2
 
 
@@ -147,6 +151,66 @@ KV_LENS = KernelFeature(
     widened=_longer_rows,
     can_be_ignored=False,
     rivals=_kv_lens_rivals,
+)
+
+
+def _draw_ragged(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    """A step of an engine, in which each sequence is in prefill, decoding or idle."""
+    count = min(draw(weighted("ragged count", {1: 1, 2: 4, 3: 4, 5: 2, 9: 0.3})), max(2, 2**13 // case.kv_len))
+    q_lens, kv_lens = [], []
+    for row in range(count):
+        phase = draw(weighted(f"phase {row}", {"decode": 3, "prefill": 5, "idle": 1.5}))
+        prefilled = max(1, up_to(draw, f"queries {row}", min(max(case.q_len, 4), 130))) if phase == "prefill" else 0
+        q_lens.append(1 if phase == "decode" else prefilled)
+        kv_lens.append(max(q_lens[-1], up_to(draw, f"kv_lens {row}", case.kv_len)))
+    sizes = {"batch": count, "q_len": max(1, *q_lens), "kv_len": max(case.kv_len, *kv_lens)}
+    return {**sizes, "q_lens": tuple(q_lens), "kv_lens": tuple(kv_lens)}
+
+
+def _ragged(call: Call, spec: Spec, rng: Generator) -> Tensors:
+    return {"cu_seqlens_q": Tensor(np.cumsum([0, *(call.case.q_lens or ())], dtype=np.int32), "int32")}
+
+
+def _read_q_lens(call: Call) -> dict[str, Any]:
+    return {"q_lens": tuple(np.diff(call["cu_seqlens_q"]).tolist()) if "cu_seqlens_q" in call else None}
+
+
+def _more_queries_each(case: Case, more_queries: int, more_keys: int) -> tuple[int, ...]:
+    """An idle sequence stays idle."""
+    return tuple(count and count + more_queries for count in case.q_lens or ())
+
+
+def _ragged_rivals(call: Call, spec: Spec, p: Problem) -> Iterator[Rival]:
+    counts = np.diff(call["cu_seqlens_q"])
+    if counts.sum() % len(counts) == 0:
+        even = np.arange(len(counts) + 1) * (counts.sum() // len(counts))
+        sentence = "the queries are split evenly between the sequences, whatever `cu_seqlens_q` says"
+        yield Rival("queries_split_evenly", sentence, call.changed(cu_seqlens_q=even))
+    if call.options.get("causal") and call.rows is None:
+        where = locate(call, spec, np.arange(counts.sum()), p.k.shape[2])
+        early = where.position - (counts.max() - counts[where.sequence])
+        sentence = "each sequence's queries are placed as if it had as many as the longest"
+        problem = replace(p, visible=p.visible & (np.arange(p.k.shape[2]) <= early))
+        yield Rival("queries_padded_to_longest", sentence, problem=problem)
+
+
+Q_LENS = KernelFeature(
+    "q_lens",
+    keywords=("cu_seqlens_q",),
+    over_last_keys=True,
+    share=0.4,
+    draw=_draw_ragged,
+    brings=("kv_lens", "page_size"),
+    plainest=lambda draft: (draft.q_len,),
+    never_with=("sequences",),
+    per_row=True,
+    build=_ragged,
+    read=_read_q_lens,
+    least=0,
+    widened=_more_queries_each,
+    others=lambda counts: [counts[::-1]],
+    can_be_ignored=False,
+    rivals=_ragged_rivals,
 )
 
 

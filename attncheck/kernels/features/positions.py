@@ -1,17 +1,24 @@
 """What a query sees because of where it sits. `oracle/geometry.py` has the formulas."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from numpy.random import Generator
+
 from attncheck.harness.choices import Draw, chance, one_of, weighted
+from attncheck.harness.data.call import Tensor
+from attncheck.harness.data.dtypes import Array
 from attncheck.harness.data.trigger import Condition
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival
-from attncheck.kernels.generation.sizes import distance
-from attncheck.kernels.oracle.problem import Problem
+from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival, Tensors
+from attncheck.kernels.generation.sizes import distance, up_to
+from attncheck.kernels.oracle.geometry import locate
+from attncheck.kernels.oracle.problem import Problem, unfold
 
 
 def _causal_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
@@ -128,4 +135,87 @@ WINDOW = KernelFeature(
     words_for_values="with a window side of {}",
     others=_other_windows,
     rivals=_window_rivals,
+)
+
+
+def _draw_prefix_lens(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    return {"prefix_lens": tuple(up_to(draw, f"prefix {row}", case.kv_len) for row in range(min(case.batch, 4)))}
+
+
+def _within_each_row(draft: Draft) -> tuple[int, ...]:
+    return tuple(map(min, draft.prefix_lens, draft.kv_lens or [draft.kv_len] * draft.batch))
+
+
+def _prefix_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
+    for step, word in ((1, "long"), (-1, "short")):
+        sentence = f"the prefix is off by one: a key too {word}"
+        yield Rival("prefix_off_by_one", sentence, call.changed(prefix_lens=call["prefix_lens"] + step))
+
+
+PREFIX_LENS = KernelFeature(
+    "prefix_lens",
+    keywords=("prefix_lens",),
+    positional="the prefix",
+    often=0.7,
+    draw=_draw_prefix_lens,
+    brings=("causal",),
+    plainest=lambda draft: (1,),
+    never_with=("sequences",),
+    per_row=True,
+    fit_to_sizes=_within_each_row,
+    build=lambda call, spec, rng: {"prefix_lens": Tensor(np.array(call.case.prefix_lens, np.int32), "int32")},
+    axes="b",
+    least=0,
+    others=lambda lengths: [tuple(length // 2 for length in lengths)],
+    widened=lambda case, more_queries, more_keys: tuple(n + more_keys - 1 for n in case.prefix_lens or ()),
+    rivals=_prefix_rivals,
+)
+
+
+def _ancestors(shape: str, batch: int, nodes: int, rng: Generator) -> Array:
+    """[B,nodes,nodes]: whether a draft token may attend to another. In a tree that is itself, or an ancestor."""
+    kept = np.tile(np.eye(nodes, dtype=bool), (batch, 1, 1))
+    if shape == "random":
+        return rng.random(kept.shape, dtype=np.float32) < 0.5
+    if shape == "chain":
+        return kept | np.tri(nodes, dtype=bool)
+    for node in range(1, nodes if shape == "tree" else 0):
+        kept[:, node] |= kept[np.arange(batch), rng.integers(max(0, node - 4), node, size=batch)]
+    return kept
+
+
+def _tree(call: Call, spec: Spec, rng: Generator) -> Tensors:
+    case = call.case
+    assert case.tree_mask
+    kept = _ancestors(case.tree_mask, case.batch, case.q_len, rng)
+    if not case.empty_rows:
+        where = locate(call, spec, np.arange(case.q_len), case.kv_len)
+        kept |= (where.nearest - (where.end - case.q_len) == np.arange(case.q_len))[:, 0]
+    return {"tree_mask": Tensor(kept, "bool")}
+
+
+def _tree_rivals(call: Call, spec: Spec, p: Problem) -> Iterator[Rival]:
+    tree = call["tree_mask"]
+    yield Rival("inverted_mask", "`tree_mask` is inverted: True is taken to hide a key", call.changed(tree_mask=~tree))
+    yield Rival("tree_transposed", "`tree_mask` is transposed", call.changed(tree_mask=tree.swapaxes(1, 2)))
+    if call.rows is None:
+        visible = unfold(call.changed(tree_mask=None), spec).visible.copy()
+        visible[..., : tree.shape[2]] &= tree[:, None]
+        sentence = "`tree_mask` is applied to a row's first keys instead of its last"
+        yield Rival("tree_on_first_keys", sentence, problem=replace(p, visible=visible))
+
+
+TREE_MASK = KernelFeature(
+    "tree_mask",
+    keywords=("tree_mask",),
+    values={"tree": 3, "random": 2, "siblings": 1, "chain": 0.5},
+    hides_keys=True,
+    positional="the tree",
+    over_last_keys=True,
+    often=0.7,
+    never_with=("sequences", "q_lens"),
+    build=_tree,
+    axes="bqq",
+    simplest=("siblings", "chain", "tree"),
+    rivals=_tree_rivals,
 )

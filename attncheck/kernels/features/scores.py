@@ -73,6 +73,8 @@ SOFTCAP = KernelFeature(
 def _slopes(call: Call, spec: Spec, rng: Generator) -> Tensors:
     case = call.case
     slopes = 2.0 ** -((rng.permutation(case.q_heads) + rng.integers(8)) % 16 / 2)
+    if case.alibi_shape == "bh":
+        slopes = slopes * 2.0 ** -(rng.integers(6, size=(len(case.sequences or ()) or case.batch, 1)) / 2)
     return {"alibi_slopes": vector(case, values.with_zeros(rng, slopes), "float32")}
 
 
@@ -89,6 +91,14 @@ ALIBI = KernelFeature(
     build=_slopes,
     axes="bh",
     rivals=_alibi_rivals,
+)
+ALIBI_SHAPE = KernelFeature(
+    "alibi_shape",
+    values={"bh": 1},
+    share=0.5,
+    allowed=lambda spec: spec.alibi_shapes,
+    needs=("alibi",),
+    words="with slopes for each batch row",
 )
 
 
@@ -115,6 +125,14 @@ FAR_SINKS = KernelFeature(
 def _lse_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
     base = 2 if spec.lse_base == "e" else "e"
     yield Rival(f"lse_base_{base}", f"the LSE is in base {base}", spec={"lse_base": base})
+    if "sinks" in call and spec.lse_sinks == "included":
+        yield Rival("lse_without_sinks", "the LSE leaves the sinks out", spec={"lse_sinks": "excluded"})
+    elif "sinks" in call:
+        yield Rival(
+            "lse_with_sinks", "the LSE has the sinks in, against its declaration", spec={"lse_sinks": "included"}
+        )
+    if "alibi_slopes" in call and spec.lse_alibi == "exact":
+        yield Rival("lse_shifted_by_alibi", "the LSE is too large by slope * position", spec={"lse_alibi": "shifted"})
 
 
 RETURN_LSE = KernelFeature(

@@ -54,7 +54,7 @@ def unstored(case: Case, spec: Spec, rng: Generator, overflow: bool = False) -> 
 def stored(dense: Call, rng: Generator) -> Call:
     """Puts k and v into the cache that the call's case has, if it has one."""
     case = dense.case
-    if not case.uses_cache:
+    if not case.is_stored:
         return dense
     used, tensors = used_slots(dense), dict(dense.tensors)
     for name in "kv":
@@ -71,12 +71,13 @@ def _laid_out(array: Array, case: Case, layout: Layout) -> Tensor:
 
 
 def _sampled_rows(case: Case, rng: Generator) -> Array | None:
-    count = max(8, ALL_ROWS_UP_TO * case.q_len // case.scores)
+    queries = case.q_rows[2]
+    count = max(8, ALL_ROWS_UP_TO * queries // case.scores)
     rows_share_memory = case.dout_layout in ("broadcast_length", "broadcast_all", "overlapping")
-    if 2 * count > case.q_len or "bias" in case.grads or case.dropout_p or rows_share_memory:
+    if 2 * count > queries or "bias" in case.grads or case.dropout_p or rows_share_memory:
         return None
-    edges = [values.edge(rng, case.q_len) for _ in range(4)]
-    return np.unique([0, case.q_len - 1, *edges, *rng.integers(case.q_len, size=count - 6)])
+    edges = [values.edge(rng, queries) for _ in range(4)]
+    return np.unique([0, queries - 1, *edges, *rng.integers(queries, size=count - 6)])
 
 
 def _masks(call: Call, spec: Spec, makers: list[Pattern], rng: Generator) -> Tensors:

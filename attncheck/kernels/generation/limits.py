@@ -103,12 +103,27 @@ def _fit_lengths(draft: Draft, spec: Spec) -> None:
         if feature.per_row:
             numbers = getattr(draft, feature.field)
             setattr(draft, feature.field, (numbers * -(-draft.batch // len(numbers)))[: draft.batch])
+    if draft.q_lens:
+        _fit_query_counts(draft, spec)
+        return
     fewest = _fewest_keys(draft, features, draft.q_len, spec)
     if draft.kv_lens:
         draft.kv_lens = tuple(min(max(end, fewest), draft.kv_len) for end in draft.kv_lens)
     if draft.kv_starts:
         spans = zip(draft.kv_starts, draft.kv_lens, strict=True)
         draft.kv_starts = tuple(max(0, min(start, end - fewest)) for start, end in spans)
+
+
+def _fit_query_counts(draft: Draft, spec: Spec) -> None:
+    """Each sequence's queries are its last tokens, and some sequence has one."""
+    counts = [_allowed_length(count, draft.q_len, spec) for count in draft.q_lens]
+    if not any(counts):
+        counts[0] = spec.length_multiple
+    draft.q_lens, draft.q_len = tuple(counts), max(counts)
+    ends = (min(max(end, count), draft.kv_len) for end, count in zip(draft.kv_lens, counts, strict=True))
+    draft.kv_lens = tuple(ends)
+    if spec.equal_lengths:
+        draft.kv_lens, draft.kv_len = draft.q_lens, draft.q_len
 
 
 def _fit_sequences(draft: Draft, spec: Spec) -> None:

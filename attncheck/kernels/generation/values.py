@@ -39,7 +39,7 @@ def edge(rng: Generator, length: int) -> int:
 
 def queries_and_keys(case: Case, rng: Generator, overflow: bool) -> tuple[Array, Array]:
     """`overflow` allows q.k past the range of the input dtype."""
-    q_shape = (case.batch, case.q_heads, case.q_len, case.head_dim)
+    q_shape = (*case.q_rows, case.head_dim)
     k_shape = (case.batch, case.kv_heads, case.kv_len, case.head_dim)
     if case.logits == "integers":
         q, k = (np.rint(normal(rng, *shape)) + 0.0 for shape in (q_shape, k_shape))

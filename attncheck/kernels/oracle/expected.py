@@ -44,16 +44,19 @@ def expect(
     p = problem or unfold(call, spec)
     a = Arithmetic.of(call.case.dtype, spec)
     largest = FORMATS[call.case.dtype].largest
-    with np.errstate(all="ignore"):
-        got = _solve(p if device is None else _moved_to(device, p), a, call.case.group, grads)
-        got = {name: array if device is None else array.cpu().numpy() for name, array in got.items()}
+    got = _solved(p, a, call.case.group, grads, device)
 
     undefined = _sentinel_rows(p) & got["has_keys"]
     if spec.empty_rows == "undefined":
         undefined = undefined | ~got["has_keys"]
     ranges = {"out": Range(got["out"], got["out_error"])}
     if call.options.get("return_lse"):
-        ranges["lse"] = _declared_lse(got["lse"], got["lse_error"], spec)
+        leaves_sinks_out = p.sinks is not None and spec.lse_sinks == "excluded"
+        source = _solved(replace(p, sinks=None), a, call.case.group, False, device) if leaves_sinks_out else got
+        lse = Range(source["lse"], source["lse_error"])
+        if spec.lse_alibi == "shifted" and p.alibi is not None:
+            lse = _shifted_by_alibi(lse, p, call, a)
+        ranges["lse"] = _declared_lse(*lse, spec)
     if undefined.any():
         for name, (value, allowed) in ranges.items():
             ranges[name] = Range(value, np.where(undefined if name == "out" else undefined[..., 0], ANYTHING, allowed))
@@ -82,6 +85,13 @@ def whichever_are_dropped(expected: Expected) -> dict[str, Range]:
     value, allowed = expected.ranges["out"]
     loose = Range(np.zeros_like(value), np.where(allowed > 0, np.maximum(allowed, ANY_FINITE), 0.0))
     return {name: judged for name, judged in expected.ranges.items() if name == "lse"} | {"out": loose}
+
+
+def _solved(p: Problem, a: Arithmetic, group: int, grads: bool, device: str | None) -> dict[str, Array]:
+    with np.errstate(all="ignore"):
+        if device is None:
+            return _solve(p, a, group, grads)
+        return {name: array.cpu().numpy() for name, array in _solve(_moved_to(device, p), a, group, grads).items()}
 
 
 def _solve(p: Problem, a: Arithmetic, group: int, grads: bool) -> dict[str, Array]:
@@ -117,6 +127,19 @@ def _sentinel_rows(p: Problem) -> Array:
     if np.min(added) > SENTINEL:
         return np.False_
     return ~(p.visible & (added > SENTINEL)).any(-1, keepdims=True)
+
+
+def _shifted_by_alibi(lse: Range, p: Problem, call: Call, a: Arithmetic) -> Range:
+    """Where a query sees no later key and has no left edge, a kernel may add slope * key, not -slope * distance."""
+    left, right = call.options.get("window", (None, None))
+    sees_no_later_key = (call.options.get("causal") and "prefix_lens" not in call) or right == 0
+    if not sees_no_later_key:
+        return lse
+    if left is None:
+        return Range(lse.value + p.alibi_shift, lse.allowed + (2 * a.score_u + 4 * a.e) * abs(p.alibi_shift))
+    if left >= max(keys for _, keys in call.case.lengths):  # a kernel may take an edge this far off for none
+        return Range(lse.value, np.full_like(lse.allowed, ANY_FINITE))
+    return lse
 
 
 def _declared_lse(lse: Array, allowed: Array, spec: Spec) -> Range:

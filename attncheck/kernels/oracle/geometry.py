@@ -10,9 +10,11 @@ from attncheck.kernels.contract import Spec
 
 
 class Geometry(NamedTuple):
-    """Each broadcasts to [B,H,rows,keys]."""
+    """Each broadcasts to [B,H,rows,keys]. Where queries are packed, the sequences' keys lie end to end too."""
 
+    sequence: Array  # the query's batch row, or its number in a packed batch
     position: Array
+    first: Array
     end: Array
     owned: Array  # the keys of the query's own sequence
     visible: Array
@@ -24,38 +26,58 @@ class Geometry(NamedTuple):
 
 
 def locate(call: Call, spec: Spec, rows: Array, kv_len: int) -> Geometry:
-    q_len = call["q"].shape[2]
     index, keys = rows.reshape(1, 1, -1, 1), np.arange(kv_len)
-    first: Array = 0
-    if "cu_seqlens" in call:
-        q_starts = call["cu_seqlens"]
-        kv_starts = call.get("cu_seqlens_k", q_starts)
+    if starts := _packed_starts(call):
+        q_starts, kv_starts = starts
         sequence = np.searchsorted(q_starts, index, side="right") - 1
-        first, end = kv_starts[sequence], kv_starts[sequence + 1]
-        q_len = q_starts[sequence + 1] - q_starts[sequence]
-        index = index - q_starts[sequence]
+        origin = first = kv_starts[sequence]
+        end = kv_starts[sequence + 1]
+        q_len, index = q_starts[sequence + 1] - q_starts[sequence], index - q_starts[sequence]
     else:
+        batch, _, q_len, _ = call["q"].shape
+        sequence, origin = np.arange(batch).reshape(-1, 1, 1, 1), 0
+        first = call.get("kv_starts", np.array(0)).reshape(-1, 1, 1, 1)
         end = call.get("kv_lens", np.array(kv_len)).reshape(-1, 1, 1, 1)
         if "k_new" in call:
             end = end + call["k_new"].shape[2]
-        if "kv_starts" in call:
-            first = call["kv_starts"].reshape(-1, 1, 1, 1)
     position = index + (first if spec.causal == "top_left" else end - q_len)
+    owned = (keys >= first) & (keys < end)
 
-    owned = visible = (keys >= first) & (keys < end)
-    left, right = call.options.get("window", (None, None))
+    visible = owned & _by_position(call, sequence, position - origin, keys - origin)
+    if "tree_mask" in call:
+        column = keys - (end - q_len)
+        visible = visible & ((column < 0) | call["tree_mask"][sequence, index, column.clip(0, q_len - 1)])
+    return Geometry(sequence, position, first, end, owned, visible)
+
+
+def _by_position(call: Call, sequence: Array, position: Array, j: Array) -> Array:
+    """Whether a query may see key j. Both count from the start of the sequence's own row."""
+    visible = np.True_
     if call.options.get("causal"):
-        right = 0
+        visible = j <= position
+        if "prefix_lens" in call:
+            visible = visible | (j < call["prefix_lens"][sequence])
+    left, right = call.options.get("window", (None, None))
     if left is not None:
-        visible = visible & (keys >= position - left)
+        visible = visible & (j >= position - left)
     if right is not None:
-        visible = visible & (keys <= position + right)
-    return Geometry(position, end, owned, visible)
+        visible = visible & (j <= position + right)
+    return visible
+
+
+def _packed_starts(call: Call) -> tuple[Array, Array] | None:
+    """Of each sequence's queries, and of its keys."""
+    if "cu_seqlens" in call:
+        return call["cu_seqlens"], call.get("cu_seqlens_k", call["cu_seqlens"])
+    if "cu_seqlens_q" in call:
+        return call["cu_seqlens_q"], np.cumsum([0, *call["kv_lens"]])
+    return None
 
 
 def has_empty_rows(call: Call, spec: Spec) -> bool:
     """Whether some query has no visible key."""
-    visible = locate(call, spec, np.arange(call["q"].shape[2]), call.case.kv_len).visible
+    keys = int(call["kv_lens"].sum()) if "cu_seqlens_q" in call else call.case.kv_len
+    visible = locate(call, spec, np.arange(call["q"].shape[2]), keys).visible
     if "mask" in call:
         visible = visible & call["mask"]
     if "bias" in call:

@@ -7,7 +7,7 @@ import numpy as np
 from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.call import Call
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.oracle.geometry import locate
+from attncheck.kernels.oracle.geometry import Geometry, locate
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,11 @@ class Problem:
     bias: Array | None = None  # finite: its -inf has gone into `visible`
     alibi: Array | None = None
     alibi_reach: Array | float = 0.0  # the largest term of the form slope * index
+    alibi_shift: Array | float = 0.0  # [B,H,rows]: what a row's scores gain if a kernel adds slope * key instead
     sinks: Array | None = None
     dout: Array = None
     input_roundings: int = 0  # of q and k together, before the scores: rotary and dequantising
-    v_scale: Array | None = None  # of a quantised cache, for each query head; `v` has it multiplied in
+    v_scale: Array | None = None  # of a quantised cache, broadcast against the weights; `v` has it multiplied in
 
 
 def unfold(call: Call, spec: Spec) -> Problem:
@@ -37,25 +38,22 @@ def unfold(call: Call, spec: Spec) -> Problem:
     q_size = np.abs(q)
     if "rotary_cos" in call:
         q, q_size = rotated(q, call)
-    k, v, k_size = (_gathered(stored, call) for stored in cache_after(call).values())
-    v_scale = None
-    if "k_scale" in call:
-        k_scale, v_scale = (call[name][:, None, None] for name in ("k_scale", "v_scale"))
-        k, k_size, v = k * k_scale, k_size * k_scale, v * v_scale
-        v_scale = v_scale.astype(np.float64).repeat(q.shape[1] // len(v_scale), 0)
-
+    k, v, k_size, v_scale = _keys_and_values(call)
     where = locate(call, spec, rows, k.shape[2])
-    if "kv_lens" in call:  # unused slots may hold NaN
+    if "kv_lens" in call:  # slots that are unused, or freed, may hold NaN
+        read = where.visible if call.case.freed_slots else where.owned
         for array in (k, v, k_size):
-            np.copyto(array, 0.0, where=~where.owned.swapaxes(2, 3))
+            np.copyto(array, 0.0, where=~read.any(2)[..., None])
     if 1 < k.shape[1] < q.shape[1]:
-        k, v, k_size = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v, k_size))
+        group = q.shape[1] // k.shape[1]
+        k, v, k_size = (x.repeat(group, 1) for x in (k, v, k_size))
+        v_scale = None if v_scale is None else v_scale.repeat(group, 1)
 
     def judged(array: Array) -> Array:
         array = array.reshape((1,) * (4 - array.ndim) + array.shape)
         return array if call.rows is None or array.shape[2] == 1 else array[:, :, rows]
 
-    visible, bias, alibi, reach = where.visible, None, None, 0.0
+    visible, bias = where.visible, None
     if "mask" in call:
         visible = visible & judged(call["mask"])
     if "key_mask" in call:
@@ -64,10 +62,6 @@ def unfold(call: Call, spec: Spec) -> Problem:
         bias = judged(call["bias"]).astype(np.float64)
         hidden = bias == -np.inf
         visible, bias = visible & ~hidden, np.where(hidden, 0.0, bias)
-    if "alibi_slopes" in call:
-        slopes = call["alibi_slopes"].astype(np.float64)[:, None, None]
-        alibi = -slopes * np.abs(where.position - np.arange(k.shape[2]))
-        reach = slopes * (k.shape[2] + q.shape[2])
     return Problem(
         q=judged(q),
         k=k,
@@ -78,13 +72,42 @@ def unfold(call: Call, spec: Spec) -> Problem:
         scale=call.options.get("scale", q.shape[3] ** -0.5),
         softcap=call.options.get("softcap"),
         bias=bias,
-        alibi=alibi,
-        alibi_reach=reach,
         sinks=call["sinks"].astype(np.float64)[:, None, None] if "sinks" in call else None,
         dout=judged(call["dout"]).astype(np.float64) if "dout" in call else None,
         input_roundings=4 * ("rotary_cos" in call) + 2 * ("k_scale" in call),
         v_scale=v_scale,
+        **_alibi(call, where, k.shape[2]),
     )
+
+
+def _keys_and_values(call: Call) -> tuple[Array, Array, Array, Array | None]:
+    """k, v, the size of each k, and any scale of v: each [B,Hkv,keys,...], however they are stored."""
+    cache = cache_after(call)
+    if "k_scale" not in call:
+        k, v, k_size = (_gathered(stored, call) for stored in cache.values())
+        return k, v, k_size, None
+    k_scale, v_scale = (_for_each_slot(call[name], cache["k"].shape) for name in ("k_scale", "v_scale"))
+    scaled = (cache["k"] * k_scale, cache["v"] * v_scale, cache["k_size"] * k_scale, v_scale)
+    k, v, k_size, v_scale = (_gathered(stored, call) for stored in scaled)
+    return k, v, k_size, np.where(v_scale > 0, v_scale, 1.0).swapaxes(2, 3)
+
+
+def _for_each_slot(scales: Array, shape: tuple[int, ...]) -> Array:
+    scales = scales[:, None, None] if scales.ndim == 1 else scales
+    return np.broadcast_to(scales.astype(np.float64), (*shape[:3], 1))
+
+
+def _alibi(call: Call, where: Geometry, keys: int) -> dict[str, Array]:
+    if "alibi_slopes" not in call:
+        return {}
+    slopes = call["alibi_slopes"].astype(np.float64)
+    heads = np.arange(slopes.shape[-1])[:, None, None]
+    slopes = slopes[heads] if slopes.ndim == 1 else slopes[where.sequence, heads]
+    return {
+        "alibi": -slopes * np.abs(where.position - np.arange(keys)),
+        "alibi_reach": slopes * (keys + call["q"].shape[2]),
+        "alibi_shift": (slopes * (where.position - where.first))[..., 0],
+    }
 
 
 def cache_after(call: Call) -> dict[str, Array]:
@@ -128,5 +151,11 @@ def rotated(x: Array, call: Call) -> tuple[Array, Array]:
 def _gathered(stored: Array, call: Call) -> Array:
     if "block_table" in call:
         pages = stored[call["block_table"]].swapaxes(1, 2)
-        return pages.reshape(*pages.shape[:2], -1, pages.shape[-1])
-    return stored[call["cache_rows"]] if "cache_rows" in call else stored
+        stored = pages.reshape(*pages.shape[:2], -1, pages.shape[-1])
+    elif "cache_rows" in call:
+        stored = stored[call["cache_rows"]]
+    if "cu_seqlens_q" not in call:
+        return stored
+    # The used keys of every sequence end to end, as in a packed batch, and one more so that there is always one.
+    used = np.arange(stored.shape[2]) < call["kv_lens"][:, None]
+    return np.pad(stored.swapaxes(1, 2)[used], [(0, 1), (0, 0), (0, 0)]).swapaxes(0, 1)[None]

@@ -99,7 +99,7 @@ def window_edges(t: Trial) -> None:
 
 @invariant(
     uses=["causal"],
-    without=["mask", *STORAGE_FIELDS],  # those take no mask
+    without=["mask", "prefix_lens", "freed_slots", *STORAGE_FIELDS],
     supported=lambda s: not s.causal_only and "mask" in s.keywords and {"bhqk", "b1qk"} & set(s.mask_shapes),
     weight=0.5,
 )

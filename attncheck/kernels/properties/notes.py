@@ -81,6 +81,20 @@ def masked_nan(t: Trial) -> None:
 
 
 @invariant(
+    uses=["window", "kv_lens"],
+    avoids=_all_but("window", "kv_lens", "causal", "page_size", "v_dim"),
+    when=lambda c: c.window[0] is not None and any(keys - queries > c.window[0] for queries, keys in c.lengths),
+    supported=lambda s: not s.freed_behind_window and s.causal == "lower_right",
+    note=True,
+    weight=RARELY,
+)
+def freed_slots(t: Trial) -> None:
+    """NaN in the cache slots behind every query's window, which an engine may have freed, stays out of the output."""
+    t.run(build(t.case.edit(freed_slots=True), t.spec), judge=False)
+    t.claim("NaN in a slot behind the window reaches the output", 0.0, 1e6)
+
+
+@invariant(
     avoids=_all_but(*HIDING_KEYS, "causal", "window", "v_dim", "nan_in"),
     varies=["nan_in"],
     when=lambda c: c.scores < 4096 and c.nan_in != "v" and can_hold_nan(c),

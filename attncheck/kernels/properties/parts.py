@@ -38,6 +38,8 @@ def span_of(call: Call, number: int) -> Span:
     if "cu_seqlens" in call:
         queries = call["cu_seqlens"][number : number + 2]
         keys = call.get("cu_seqlens_k", call["cu_seqlens"])[number : number + 2]
+    if "cu_seqlens_q" in call:
+        queries = call["cu_seqlens_q"][number : number + 2]
     if "kv_lens" in call:
         keys = (call["kv_starts"][number] if "kv_starts" in call else 0, call["kv_lens"][number])
     return Span(number, np.arange(*queries), np.arange(*keys))
@@ -52,7 +54,7 @@ def fullest_span(call: Call) -> Span:
 def alone(call: Call, span: Span) -> Call:
     """A call of the same form, with this one sequence."""
     queries, keys = len(span.queries), len(span.keys)
-    lengths = {"kv_lens": [keys], "kv_starts": [0], "cu_seqlens": [0, queries]}
+    lengths = {"kv_lens": [keys], "kv_starts": [0], "cu_seqlens": [0, queries], "cu_seqlens_q": [0, queries]}
     changes: dict[str, Array] = {name: np.array(numbers, np.int32) for name, numbers in lengths.items() if name in call}
     if "cu_seqlens" in call:
         changes["cu_seqlens_k"] = None if keys == queries else np.array([0, keys], np.int32)
@@ -61,4 +63,9 @@ def alone(call: Call, span: Span) -> Call:
 
 def by_key(call: Call, flags: Array) -> Array:
     """From flags along the keys of the call's Problem, [B,H,keys], to flags that broadcast against its k and v."""
-    return flags[..., None]
+    if "cu_seqlens_q" not in call:
+        return flags[..., None]
+    used = np.arange(call["k"].shape[2]) < call["kv_lens"][:, None]
+    by_slot = np.zeros((*used.shape, flags.shape[1]), bool)
+    by_slot[used] = flags[0, :, :-1].T
+    return by_slot.swapaxes(1, 2)[..., None]

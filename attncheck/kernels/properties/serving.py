@@ -27,6 +27,12 @@ def kv_cache(t: Trial) -> None:
     t.run()
 
 
+@invariant(uses=["q_lens"], weight=3, only_chooses_cases=True)
+def ragged_queries(t: Trial) -> None:
+    """Each sequence's queries are its last tokens, in prefill as in decoding, and whatever pages it shares."""
+    t.run()
+
+
 @invariant(uses=["append"], weight=1.5, only_chooses_cases=True)
 def cache_append(t: Trial) -> None:
     """An append writes the new tokens to their slots, and changes no other bit of the cache."""
@@ -43,7 +49,7 @@ def rotary(t: Trial) -> None:
     uses=["steps"],
     any_of=["page_size", "cache_rows", "append"],
     fixes={"causal": True},
-    without=["rotary", "offset", "logits", "values", "shared_prefix", "empty_rows"],
+    without=["rotary", "offset", "logits", "values", "shared_prefix", "empty_rows", "freed_slots"],
     avoids=["kv_starts"],
     when=lambda c: c.q_heads * c.head_dim <= 512,
     supported=lambda s: (

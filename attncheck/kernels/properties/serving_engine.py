@@ -5,13 +5,18 @@ import numpy as np
 from attncheck.harness.data.call import Tensor
 from attncheck.harness.data.dtypes import Array, rounded
 from attncheck.kernels.call import Call
+from attncheck.kernels.case import Case
+from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.caches import filler
 from attncheck.kernels.features.definition import Tensors
+from attncheck.kernels.generation.limits import fit
 from attncheck.kernels.generation.serving_steps import SEQUENCES
 from attncheck.kernels.generation.values import normal
 from attncheck.kernels.trial import Trial
 
-SAME_IN_EVERY_STEP = ("alibi_slopes", "sinks", "k_scale", "v_scale")
+SCALES = ("k_scale", "v_scale")
+# The engine makes the others' tensors itself.
+BUILT_FOR_EACH_STEP = [each for each in FEATURES if each.build and each.field not in ("kv_lens", "kv_starts")]
 
 
 class ServingEngine:
@@ -32,6 +37,8 @@ class ServingEngine:
         self.spare = SEQUENCES * self.width
         stored = self.case.storage or self.case.dtype
         self.cache = {"k": self._pool(self.case.head_dim, stored), "v": self._pool(self.case.out_dim, stored)}
+        if self.case.scale_shape == "token":
+            self.cache |= {name: self._pool(1, "float32") for name in SCALES}
 
     def _pool(self, dim: int, dtype: str) -> Tensor:
         shape = (self.spare + 1, self.case.kv_heads, self.page_size, dim)
@@ -42,7 +49,7 @@ class ServingEngine:
         if action == "prefill" and sequence in range(SEQUENCES):
             self.lengths.setdefault(sequence, 0)
             self.pages.setdefault(sequence, [])
-            self._step({sequence: tokens})
+            self._step(self._beside(sequence, tokens) | {sequence: tokens})
         elif action == "decode" and self.lengths:
             self._step(dict.fromkeys(sorted(self.lengths), tokens))
         elif action == "fork" and sequence in self.lengths and vacant:
@@ -53,29 +60,49 @@ class ServingEngine:
         elif action == "free" and sequence in self.lengths:
             del self.lengths[sequence], self.pages[sequence]
 
+    def _beside(self, prefilled: int, tokens: int) -> dict[int, int]:
+        """With packed queries, the other sequences come along in a prefill: by turns decoding, and idle."""
+        if not self.case.q_lens:
+            return {}
+        return {each: min(tokens, (each + prefilled) % 2) for each in sorted(self.lengths)}
+
     def _step(self, new_tokens: dict[int, int]) -> None:
         """One call, in which each of these sequences gets so many more tokens."""
-        case, sequences = self.case, list(new_tokens)
+        sequences, counts = list(new_tokens), tuple(new_tokens.values())
         for sequence, tokens in new_tokens.items():
             self._own_pages(sequence, tokens)
-        before, lengths_before = self._as_given(sequences), [self.lengths[each] for each in sequences]
+        before = self._as_given(sequences)
         written = [self._write(sequence, tokens) for sequence, tokens in new_tokens.items()]
-        lengths = [self.lengths[each] for each in sequences]
+        case = self._case_of_step(counts, tuple(self.lengths[each] for each in sequences))
 
-        tensors = {name: each for name, each in self.trial.call.tensors.items() if name in SAME_IN_EVERY_STEP}
+        tensors = {name: each for name, each in self.trial.call.tensors.items() if name in SCALES}
         tensors |= before if case.append else self._as_given(sequences)
-        tensors["kv_lens"] = _whole(lengths_before if case.append else lengths)
+        tensors["q"] = Tensor(self._random(case.dtype, *case.q_rows, case.head_dim), case.dtype)
+        tensors["kv_lens"] = _whole(case.kv_lens)
         if case.kv_starts:
-            tensors["kv_starts"] = _whole([0] * len(sequences))
-        for name in "kv" if case.append else ():
-            tensors[f"{name}_new"] = Tensor(np.stack([each[name] for each in written]), case.dtype)
-        tensors |= self._queries(list(new_tokens.values()))
-        step = case.edit(kv_len=self.width * self.page_size).without("steps", "q_layout", "k_layout", "v_layout")
-        self.trial.run(Call(step, tensors, self.trial.call.options).changed())
+            tensors["kv_starts"] = _whole(case.kv_starts)
+        call = Call(case, tensors, self.trial.call.options)
+        for feature in BUILT_FOR_EACH_STEP:
+            if feature.build and case.has(feature.field):
+                tensors |= feature.build(call, self.trial.spec, self.trial.rng)
+        if case.append:
+            tensors["kv_lens"] = _whole(np.subtract(call["kv_lens"], counts))
+            tensors |= {f"{name}_new": Tensor(np.stack([each[name] for each in written]), case.dtype) for name in "kv"}
+        self.trial.run(call)
 
-    def _queries(self, counts: list[int]) -> Tensors:
-        case = self.case
-        return {"q": Tensor(self._random(case.dtype, len(counts), case.q_heads, counts[0], case.head_dim), case.dtype)}
+    def _case_of_step(self, counts: tuple[int, ...], lengths: tuple[int, ...]) -> Case:
+        case = self.case.without("steps", "q_layout", "k_layout", "v_layout").edit(
+            batch=len(counts),
+            q_len=max(counts),
+            kv_len=self.width * self.page_size,
+            q_lens=self.case.q_lens and counts,
+            kv_lens=lengths,
+            kv_starts=self.case.kv_starts and (0,),
+        )
+        fitted = fit(case, self.trial.spec)
+        if fitted.lengths != case.lengths or (fitted.kv_len != case.kv_len and not case.page_size):
+            self.trial.skip("a step is longer than the backend's limits")
+        return fitted
 
     def _own_pages(self, sequence: int, tokens: int) -> None:
         """Gives the sequence a page of its own for every new slot: shared pages are copied on write."""
@@ -95,7 +122,10 @@ class ServingEngine:
         slots = self.lengths[sequence] + np.arange(tokens)
         pages, written = np.array(self.pages[sequence], int)[slots // self.page_size], {}
         for name, pool in self.cache.items():
-            written[name] = self._random(pool.dtype, self.case.kv_heads, tokens, pool.values.shape[3])
+            shape = (self.case.kv_heads, tokens, pool.values.shape[3])
+            written[name] = (
+                self.trial.rng.uniform(0.02, 0.1, shape) if name in SCALES else self._random(pool.dtype, *shape)
+            )
             pool.values[pages, :, slots % self.page_size] = written[name].swapaxes(0, 1)
         self.lengths[sequence] += tokens
         return written

@@ -17,3 +17,7 @@ from . import (
     scores,
     tiles,
 )
+
+# isort: split
+# Last, so that every third fault, which is the peers' sample, is still the same.
+from . import engines

@@ -26,7 +26,7 @@ class lse_without_the_maximum(Kernel):
         return p, lse - zero_if_empty(row_max(s))
 
 
-@fault(needs=("return_lse", "sinks"))
+@fault(cause="lse_without_sinks", needs=("return_lse", "sinks"))
 class lse_without_sinks(Kernel):
     def softmax(self, c, s):
         return super().softmax(c, s)[0], s.logsumexp(-1, keepdim=True)
