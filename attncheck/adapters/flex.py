@@ -20,6 +20,7 @@ def flex(
     kv_lens: Tensor | None = None,
     key_mask: Tensor | None = None,
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
     prefix_lens: Tensor | None = None,
     tree_mask: Tensor | None = None,
     softcap: float | None = None,
@@ -51,6 +52,8 @@ def flex(
         visible = (j < ends[b]) & (ahead >= -left) & (ahead <= (0 if causal else right))
         if prefix_lens is not None:
             visible = visible | ((j < prefix_lens[b]) & (ahead >= -left) & (ahead <= right))
+        if chunk is not None:
+            visible = visible & (j // chunk == (j - ahead) // chunk)
         if tree_mask is not None:
             column = j - (ends[b] - q_len)
             visible = visible & ((column < 0) | tree_mask[b, i, column.clamp(0, q_len - 1)])
@@ -61,7 +64,7 @@ def flex(
         return visible
 
     options: dict[str, Any] = {"scale": scale, "enable_gqa": heads != k.shape[1], "return_lse": return_lse}
-    if causal or window or any(x is not None for x in (mask, key_mask, kv_lens, tree_mask)):
+    if causal or window or chunk or any(x is not None for x in (mask, key_mask, kv_lens, tree_mask)):
         options["block_mask"] = create_block_mask(mask_mod, batch, heads, q_len, kv_len, device=q.device)
     if variant == "eager":
         return flex_attention(q, k, v, score_mod, **options)

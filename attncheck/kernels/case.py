@@ -44,6 +44,7 @@ class Case(BaseCase):
     causal: bool = False
     scale: float | None = None
     window: tuple[int | None, int | None] | None = None
+    chunk: int | None = None
     prefix_lens: tuple[int, ...] | None = None
     tree_mask: Literal["tree", "chain", "siblings", "random"] | None = None
     softcap: float | None = None

@@ -1,4 +1,4 @@
-"""A correct kernel for the calls that serving engines make: ragged queries, prefixes, trees and per-token scales."""
+"""A correct kernel for the calls that serving engines make: ragged queries, chunks, prefixes, trees and more."""
 
 from itertools import pairwise
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ class EngineKernel(ServingKernel):
     def __call__(
         self, q, k, v, *, causal=False, scale=None, window=None, alibi_slopes=None, sinks=None, return_lse=False,
         kv_lens=None, kv_starts=None, block_table=None, k_new=None, v_new=None, k_scale=None, v_scale=None,
-        cu_seqlens=None, cu_seqlens_k=None, cu_seqlens_q=None, prefix_lens=None, tree_mask=None,
+        cu_seqlens=None, cu_seqlens_k=None, cu_seqlens_q=None, chunk=None, prefix_lens=None, tree_mask=None,
     ):  # fmt: skip
         c = SimpleNamespace(**locals(), cache_rows=None, rotary_cos=None, batch=q.shape[0], q_len=q.shape[2])
         self.prepare(c)
@@ -83,6 +83,9 @@ class EngineKernel(ServingKernel):
         left, right = (10**9 if side is None else side for side in c.window)
         return (j >= position - left) & (j <= position + right)
 
+    def in_chunk(self, c, b, j, position):
+        return j // c.chunk == position // c.chunk
+
     def tree(self, c, b):
         return c.tree_mask[b].view(-1, 1, c.q_len, c.q_len)
 
@@ -96,6 +99,8 @@ class EngineKernel(ServingKernel):
             seen = seen & self.in_past(c, b, j, position)
         if c.window is not None:
             seen = seen & self.in_window(c, b, j, position)
+        if c.chunk is not None:
+            seen = seen & self.in_chunk(c, b, j, position)
         if c.tree_mask is not None:
             seen = seen & self.in_tree(c, b, j, n)
         return seen

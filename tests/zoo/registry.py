@@ -11,12 +11,13 @@ CAUSES = {
     "bias_scaled", "option_ignored", "first_batch_row", "first_head", "strides_ignored", "key_dropped",
     "empty_rows_nan", "empty_rows_mean", "row_term_missing", "softcap_derivative_missing", "group_not_summed",
     "queries_padded_to_longest", "queries_split_evenly", "prefix_off_by_one", "tree_transposed", "lse_without_sinks",
+    "chunk_slides", "chunk_off_by_one",
 }  # fmt: skip
 CONDITIONS = {
     "causal", "scale", "mask", "bias", "kv_lens", "key_mask", "window", "softcap", "alibi", "sinks",
     "dropout", "return_lse", "grads", "dtype", "layout", "logits", "empty_rows", "batch", "heads",
     "group", "q_len", "kv_len", "head_dim", "v_dim", "packed", "kv_starts", "cache_rows", "paged",
-    "append", "rotary", "quantised", "ragged", "prefix", "tree", "freed",
+    "append", "rotary", "quantised", "ragged", "prefix", "tree", "freed", "chunk",
 }  # fmt: skip
 
 

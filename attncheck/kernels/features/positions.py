@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.random import Generator
+from pydantic import Field
 
 from attncheck.harness.choices import Draw, chance, one_of, weighted
 from attncheck.harness.data.call import Tensor
@@ -135,6 +136,34 @@ WINDOW = KernelFeature(
     words_for_values="with a window side of {}",
     others=_other_windows,
     rivals=_window_rivals,
+)
+
+
+def _chunk_rivals(call: Call, spec: Spec, p: Problem) -> Iterator[Rival]:
+    chunk, unchunked = call.options["chunk"], call.changed(chunk=None)
+    for step, word in ((1, "long"), (-1, "short")):
+        if chunk + step:
+            yield Rival("chunk_off_by_one", f"each chunk is a key too {word}", call.changed(chunk=chunk + step))
+    if "window" not in call:
+        yield Rival("chunk_slides", "`chunk` acts as a sliding window", unchunked.changed(window=(chunk - 1, None)))
+
+
+CHUNK = KernelFeature(
+    "chunk",
+    keywords=("chunk",),
+    options={"chunk": Annotated[int, Field(gt=0)]},
+    hides_keys=True,
+    positional="the chunk",
+    reach=lambda chunk: (0, 0),
+    of_the_model=True,
+    often=0.7,
+    draw=lambda draw, case, spec: {"chunk": max(1, distance(draw, "chunk", case.kv_len))},
+    plainest=lambda draft: 2,
+    fit=lambda draft, spec: max(1, draft.chunk),
+    least=1,
+    others=lambda chunk: [chunk + 1],
+    widened=lambda case, more_queries, more_keys: (case.chunk or 0) + more_keys % 4,
+    rivals=_chunk_rivals,
 )
 
 

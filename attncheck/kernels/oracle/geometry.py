@@ -62,6 +62,8 @@ def _by_position(call: Call, sequence: Array, position: Array, j: Array) -> Arra
         visible = visible & (j >= position - left)
     if right is not None:
         visible = visible & (j <= position + right)
+    if chunk := call.options.get("chunk"):
+        visible = visible & (j // chunk == position // chunk)
     return visible
 
 

@@ -143,3 +143,35 @@ class freed_slots_read_from_start_of_tile(EngineKernel):
     def live_slots(self, c, b, queries):
         live, j = super().live_slots(c, b, queries), self.slots(c, b)
         return j[j >= live[0] // 16 * 16] if len(live) else live
+
+
+@fault(cause="option_ignored", needs=("chunk",))
+class chunk_ignored_in_decode(EngineKernel):
+    def prepare(self, c):
+        c.chunk = None if c.q_len == 1 else c.chunk
+
+
+@fault(cause="chunk_slides", needs=("chunk",))
+class chunk_as_sliding_window(EngineKernel):
+    def in_chunk(self, c, b, j, position):
+        return j > position - c.chunk
+
+
+@fault(cause="top_left_causal", needs=("chunk",))
+class chunk_of_query_index(EngineKernel):
+    def in_chunk(self, c, b, j, position):
+        return super().in_chunk(c, b, j, position - position[:1])
+
+
+@fault(needs=("chunk",))
+class chunk_counted_from_end_of_row(EngineKernel):
+    def in_chunk(self, c, b, j, position):
+        last = position[-1:] if len(position) else 0
+        return super().in_chunk(c, b, last - j, last - position)
+
+
+@fault(needs=("chunk", "kv_len"), keys=18)
+class chunk_rounded_up_to_whole_tiles(EngineKernel):
+    def prepare(self, c):
+        if c.chunk is not None and c.chunk > 16:
+            c.chunk += -c.chunk % 16
