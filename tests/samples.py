@@ -96,6 +96,11 @@ def insists_on_softcap(q, k, v, *, softcap=None):
     return plain(q, k, v)
 
 
+def slow(q, k, v, *, causal=False):
+    time.sleep(0.05)
+    return plain(q, k, v, causal=causal)
+
+
 def declines_everything(q, k, v):
     raise NotImplementedError("not today")
 

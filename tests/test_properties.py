@@ -29,6 +29,7 @@ CAUGHT_BY_ITS_CASES = {
     "outside_memory": "reads_one_row_past_v",
     "packed_sequences": "packed_sees_previous_sequences_last_key",
     "kv_cache": "last_page_tail_times_zero",
+    "ragged_queries": "ragged_positions_from_longest_query_count",
     "cache_append": "append_clears_the_next_slot",
     "rotary": "rotary_positions_start_at_zero",
 }
@@ -62,6 +63,7 @@ NOTED = {
     "sentinel_rows": "sdpa",
     "sentinel_padding": "narrow:causal_adds_finfo_min",
     "masked_nan": "zoo:plain",
+    "freed_slots": "zoo:serving",
     "nan_scores": "narrow:weights_through_nan_to_num",
     "score_overflow": "zoo:eager",
     "determinism": "narrow:jitters",

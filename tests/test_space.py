@@ -19,11 +19,12 @@ from attncheck.harness.worker.executor import Executor
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.conventions import present
-from attncheck.kernels.features import KEYWORDS
+from attncheck.kernels.features import FIELD_OF_KEYWORD, FIELD_OF_NAME, KEYWORDS
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.cost import CEILING, cost
 from attncheck.kernels.generation.limits import fit
 from attncheck.kernels.oracle.geometry import has_empty_rows
+from attncheck.kernels.signature import contradiction_in
 from harnessing import EVERY_FEATURE
 
 specs = st.builds(
@@ -36,8 +37,11 @@ specs = st.builds(
     head_dims=st.sampled_from([None, (16, 64)]),
     length_multiple=st.sampled_from([1, 1, 16]),
     max_q_len=st.sampled_from([None, 32]),
+    exclusive=st.lists(st.lists(st.sampled_from(list(FIELD_OF_NAME)), min_size=2, max_size=4).map(tuple), max_size=3),
+    only_with=st.dictionaries(st.sampled_from(list(FIELD_OF_KEYWORD)), st.sampled_from(["causal", "window", "mask"])),
     **dict.fromkeys(("gqa", "equal_lengths", "equal_head_dims", "contiguous", "one_sided_window"), st.booleans()),
-)
+    **dict.fromkeys(("causal_only", "symmetric_window", "queries_within_keys", "freed_behind_window"), st.booleans()),
+).filter(lambda spec: not contradiction_in(spec))
 limited_cases = specs.flatmap(lambda spec: st.tuples(st.just(spec), cases(spec, largest=5000)))
 
 
@@ -51,6 +55,12 @@ def test_any_case_is_moved_inside_the_limits_in_one_step(spec, case):
     assert spec.gqa or fitted.group == 1
     assert not spec.equal_lengths or fitted.q_len == fitted.kv_len
     assert not spec.head_dims or {fitted.head_dim, fitted.out_dim} <= set(spec.head_dims)
+    assert not spec.causal_only or fitted.causal
+    assert not spec.queries_within_keys or all(queries <= keys for queries, keys in fitted.lengths)
+    for group in spec.exclusive:
+        assert sum(map(fitted.has, {FIELD_OF_NAME[name] for name in group})) <= 1
+    for own, other in spec.only_with.items():
+        assert fitted.has(FIELD_OF_NAME[other]) or not fitted.has(FIELD_OF_NAME[own])
 
 
 @settings(max_examples=300)
@@ -58,7 +68,8 @@ def test_any_case_is_moved_inside_the_limits_in_one_step(spec, case):
 def test_a_call_uses_only_named_keywords_and_has_empty_rows_only_if_asked(spec_and_case):
     spec, case = spec_and_case
     call = build(case, spec)
-    assert {*call.tensors, *call.options} <= {"q", "k", "v", "dout", *spec.keywords}
+    request = present(call, spec)
+    assert {*request.arguments, *request.options} <= {"q", "k", "v", "dout", *spec.keywords}
     assert case.empty_rows or not has_empty_rows(call, spec)
 
 

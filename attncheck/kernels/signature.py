@@ -6,9 +6,11 @@ from inspect import Parameter as Python
 
 from attncheck.harness.data.spec import Parameter
 from attncheck.harness.errors import UsageError, suggest
+from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features import FEATURES, FIELD_OF_KEYWORD, FIELD_OF_NAME, KEYWORDS, WHEN_OFF
-from attncheck.kernels.generation.combinations import companions
+from attncheck.kernels.features import FEATURE_OF, FEATURES, FIELD_OF_KEYWORD, FIELD_OF_NAME, KEYWORDS, WHEN_OFF
+from attncheck.kernels.generation.combinations import companions, required
+from attncheck.kernels.generation.limits import fit
 
 STARS = {Python.VAR_POSITIONAL: "*", Python.VAR_KEYWORD: "**"}
 POSITIONAL = (Python.POSITIONAL_ONLY, Python.POSITIONAL_OR_KEYWORD)
@@ -38,7 +40,19 @@ def read_spec(declared: Spec, parameters: list[Parameter] | None, name: str, dev
     # With `causal=True` as a default, a case without the feature has to say so.
     always = frozenset(p.name for p in ours if p.required or (p.on_by_default and p.name in WHEN_OFF))
     left_alone = (*(p.name for p in named if p.name not in KEYWORDS), *catch_alls)
-    return replace(declared, keywords=keywords, always=always, left_alone=left_alone)
+    spec = replace(declared, keywords=keywords, always=always, left_alone=left_alone)
+    if clash := contradiction_in(spec):
+        raise UsageError(f"{name} requires {clash} in every call, which its other keywords or declarations rule out.")
+    return spec
+
+
+def contradiction_in(spec: Spec) -> str | None:
+    """A feature that every case must have, and that none can."""
+    plainest = fit(Case(), spec)
+    for name in required(spec):
+        if name in spec.missing or not plainest.has(name):
+            return FEATURE_OF[name].keywords[0]
+    return None
 
 
 def missing(spec: Spec) -> tuple[str, ...]:

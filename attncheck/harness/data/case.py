@@ -66,6 +66,11 @@ class BaseCase(OfAKind):
         """The fields that differ from their defaults, and always the sizes."""
         return {name: value for name, value in vars(self).items() if name in self.always_shown or self.has(name)}
 
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """How Hypothesis prints a failing case."""
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.brief().items())
+        printer.text(f"{type(self).__name__}({fields})")
+
     def __str__(self) -> str:
         parts = (f"{name}={value}".replace(" ", "") for name, value in self.brief().items())
         return " ".join(part if len(part) <= 200 else f"{part[:200]}...)" for part in parts)

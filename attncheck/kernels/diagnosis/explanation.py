@@ -206,7 +206,7 @@ def _longer(case: Case, more_queries: int, more_keys: int) -> Case:
 
 def _wider(case: Case, index: int) -> Case:
     return case.edit(
-        batch=max(2, case.batch),
+        batch=max(4 if index == 3 else 2, case.batch),
         kv_heads=max(2 + index % 2, case.kv_heads),
         head_dim=max(case.head_dim, (6, 12, 20)[index % 3]),
         v_dim=case.v_dim and max(case.v_dim, (5, 9, 3)[index % 3]),

@@ -7,7 +7,7 @@ from attncheck.harness.data.evidence import Failure, excess
 from attncheck.harness.data.findings import Grid, Shown
 from attncheck.harness.subject import Subject
 from attncheck.kernels.call import Call
-from attncheck.kernels.generation.values import one_hot
+from attncheck.kernels.numbers.values import one_hot
 from attncheck.kernels.oracle.expected import expect
 
 ROWS, COLUMNS = 12, 16

@@ -50,7 +50,8 @@ def _kind_of_rows(wrong: Array, call: Call, spec: Spec) -> str | None:
         return "no_visible_key"
     if (abs(forward(problem).lse[rows]) > 80).all():  # where exp leaves float32
         return "extreme_scores"
-    if visible.argmax(-1).min() >= 8:
+    is_packed = call.case.sequences or call.case.q_lens  # then the leading keys are other sequences'
+    if not is_packed and visible.argmax(-1).min() >= 8:
         return "leading_keys_hidden"
     return None
 

@@ -13,7 +13,7 @@ from attncheck.kernels.contract import Spec
 from attncheck.kernels.conventions import present, swapped
 from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.definition import KernelFeature, Rival, ignored
-from attncheck.kernels.generation.values import TILES
+from attncheck.kernels.numbers.values import TILES
 from attncheck.kernels.oracle.problem import Problem, unfold
 
 # What is said of a cause when several of its rivals fit alike. Without an entry, nothing is.

@@ -17,7 +17,7 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import Draft, KernelFeature, Rival, Tensors, evenly, ignored
-from attncheck.kernels.generation.serving_steps import draw_steps
+from attncheck.kernels.numbers.serving_steps import draw_steps
 from attncheck.kernels.oracle.problem import Problem
 
 IN_SLOTS = ("k", "v", "k_scale", "v_scale")

@@ -14,7 +14,7 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.case import STORAGE_FIELDS, Case, MaskPattern, MaskShape
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature, Pattern, Rival, Tensors, evenly
-from attncheck.kernels.generation import patterns, values
+from attncheck.kernels.numbers import patterns, values
 from attncheck.kernels.oracle.problem import Problem
 
 PATTERNS = evenly(

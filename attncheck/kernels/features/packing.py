@@ -15,8 +15,8 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, vector
-from attncheck.kernels.generation import values
-from attncheck.kernels.generation.sizes import up_to
+from attncheck.kernels.numbers import values
+from attncheck.kernels.numbers.sizes import up_to
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import Problem
 

@@ -17,7 +17,7 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival, Tensors
-from attncheck.kernels.generation.sizes import distance, up_to
+from attncheck.kernels.numbers.sizes import distance, up_to
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import Problem, unfold
 

@@ -13,7 +13,7 @@ from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.call import Call
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, evenly, vector
-from attncheck.kernels.generation import values
+from attncheck.kernels.numbers import values
 from attncheck.kernels.oracle.problem import Problem, unfold
 
 

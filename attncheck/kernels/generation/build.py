@@ -15,7 +15,7 @@ from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.caches import filler, used_slots
 from attncheck.kernels.features.definition import Pattern, Tensors
-from attncheck.kernels.generation import patterns, values
+from attncheck.kernels.numbers import patterns, values
 from attncheck.kernels.oracle.geometry import locate
 
 ALL_ROWS_UP_TO = 2**16  # scores; past it the reference judges a sample of the queries

@@ -14,7 +14,11 @@ def required(spec: Spec) -> list[str]:
     """The features that every case has. A serving keyword with no default cannot be passed as "off"."""
     always = {FIELD_OF_KEYWORD.get(keyword) for keyword in spec.always}
     fields = [name for name in STORAGE_FIELDS if name in always and name not in spec.missing]
-    return [*fields, "causal"] if spec.causal_only else fields
+    if spec.causal_only:
+        fields.append("causal")
+    for name in fields:  # the list grows as it is read, so companions' companions come too
+        fields += [companion for companion in companions(name, spec) if companion not in fields]
+    return fields
 
 
 def companions(name: str, spec: Spec) -> list[str]:

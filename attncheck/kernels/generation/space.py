@@ -13,7 +13,7 @@ from attncheck.kernels.features.definition import KernelFeature, evenly
 from attncheck.kernels.generation.combinations import companions, exclusive_groups, required
 from attncheck.kernels.generation.cost import ALLOWANCES, affordable
 from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.generation.sizes import draw_sizes, usual_sizes
+from attncheck.kernels.numbers.sizes import draw_sizes, usual_sizes
 
 # Some cases have few features and some many: fast paths need the one, interactions the other.
 DENSITIES = {0.08: 1.5, 0.2: 3, 0.35: 4, 0.55: 2}

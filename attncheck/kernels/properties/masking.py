@@ -5,7 +5,7 @@ import numpy as np
 from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.case import STORAGE_FIELDS
 from attncheck.kernels.features import HIDING, POSITIONAL
-from attncheck.kernels.generation.values import edge, junk
+from attncheck.kernels.numbers.values import edge, junk
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import unfold
 from attncheck.kernels.properties.parts import by_key, fullest_span

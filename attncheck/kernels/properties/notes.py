@@ -6,7 +6,7 @@ from attncheck.harness.data.dtypes import FORMATS
 from attncheck.harness.data.evidence import Declined, Failed
 from attncheck.kernels.case import Case
 from attncheck.kernels.generation.build import build
-from attncheck.kernels.generation.values import one_hot
+from attncheck.kernels.numbers.values import one_hot
 from attncheck.kernels.properties.hygiene import can_hold_nan, run_with_nan
 from attncheck.kernels.trial import Trial, invariant
 

@@ -10,8 +10,8 @@ from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.caches import filler
 from attncheck.kernels.features.definition import Tensors
 from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.generation.serving_steps import SEQUENCES
-from attncheck.kernels.generation.values import normal
+from attncheck.kernels.numbers.serving_steps import SEQUENCES
+from attncheck.kernels.numbers.values import normal
 from attncheck.kernels.trial import Trial
 
 SCALES = ("k_scale", "v_scale")

@@ -9,7 +9,7 @@ import numpy as np
 from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.features import POSITIONAL
 from attncheck.kernels.generation.build import build
-from attncheck.kernels.generation.values import edge
+from attncheck.kernels.numbers.values import edge
 from attncheck.kernels.properties.parts import Span, alone, fullest_span, taken
 from attncheck.kernels.trial import Trial, invariant
 

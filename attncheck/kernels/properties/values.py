@@ -3,7 +3,7 @@
 import numpy as np
 
 from attncheck.harness.data.evidence import ANY_FINITE
-from attncheck.kernels.generation.values import eighths
+from attncheck.kernels.numbers.values import eighths
 from attncheck.kernels.oracle.bound import Arithmetic
 from attncheck.kernels.trial import Trial, invariant
 

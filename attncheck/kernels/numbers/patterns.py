@@ -5,7 +5,7 @@ from numpy.random import Generator
 
 from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.case import Case
-from attncheck.kernels.generation.values import TILES, edge
+from attncheck.kernels.numbers.values import TILES, edge
 
 
 def shape_of(case: Case, axes: str) -> tuple[int, ...]:

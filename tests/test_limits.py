@@ -1,0 +1,46 @@
+from collections import Counter
+
+import pytest
+
+import attncheck
+import limited
+from attncheck.harness.search.schedule import Schedule
+from attncheck.harness.trial import reference
+from attncheck.kernels.discovery import Discovery, decorator_text
+from harnessing import CountedSearch, first_failure, spec_of
+
+
+@pytest.mark.parametrize("name", limited.DECLARATIONS)
+def test_under_its_declarations_no_case_is_declined_or_fails(backends, name):
+    search = CountedSearch(backends(f"limited:declared_{name}"), 400)
+    assert first_failure(search) is None and search.problem() is None
+    assert {name: tally.declined for name, tally in search.tallies.items() if tally.declined and not tally.note} == {}
+
+
+@pytest.mark.parametrize("name", limited.DECLARATIONS)
+def test_discover_finds_them(backends, name):
+    discovery = Discovery(backends(f"limited:{name}"))
+    assert discovery.run()
+    assert decorator_text(discovery.spec) == decorator_text(spec_of(getattr(limited, f"declared_{name}")))
+
+
+def test_features_that_exclude_each_other_share_the_cases():
+    schedule = Schedule([reference], spec_of(limited.declared_one_mask), "a")
+    cases = [schedule.next().step.case for _ in range(1000)]
+    counts = Counter(name for case in cases for name in ("causal", "mask", "bias") if case.has(name))
+    assert min(counts.values()) > 150
+
+
+@pytest.mark.parametrize(
+    ("declarations", "message"),
+    [
+        ({"exclusive": ["causal", "mask"]}, "lists of two keywords or more"),
+        ({"exclusive": [["causal", "msk"]]}, "Did you mean 'mask'"),
+        ({"only_with": ["causal"]}, "a dict such as"),
+        ({"only_with": {"alibi": "causal"}}, "does not take 'alibi'"),
+        ({"causal_only": True, "only_with": {"causal": "window"}}, "requires causal in every call"),
+    ],
+)
+def test_a_declaration_that_makes_no_sense_is_an_error(declarations, message):
+    with pytest.raises(attncheck.UsageError, match=message):
+        spec_of(attncheck.backend(limited.one_mask, **declarations))
