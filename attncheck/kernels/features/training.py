@@ -13,7 +13,7 @@ DROPOUT = KernelFeature(
     "dropout_p",
     keywords=("dropout_p",),
     options={"dropout_p": Annotated[float, Field(ge=0, lt=1)]},
-    values={0.5: 1.5, 0.25: 1, 0.1: 1, 0.75: 1, 0.02: 0.5},
+    values={0.5: 1.5, 0.25: 1, 0.1: 1, 0.75: 1, 0.02: 1},
     on_request=True,
     never_with=STORAGE_FIELDS,
     fit=lambda draft, spec: 0.0 if spec.approximate else draft.dropout_p,

@@ -80,6 +80,7 @@ def _likeliest_repeat(centred: Array, counted: Array) -> tuple[int, ...]:
     fixes=READOUT | {"logits": "zero"},
     without=[*NOT_NOW, "grads", "bias", "alibi", "sinks"],
     varies=["dropout_room", "dropout_ragged"],
+    weight=2,
 )
 def dropout_rate(t: Trial) -> None:
     """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
