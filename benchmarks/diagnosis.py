@@ -27,7 +27,8 @@ from harnessing import Backends
 # Our traits, under the names that the zoo's labels use.
 LABELS = {
     "dropout_p": "dropout", "extreme_scores": "logits", "sequences": "packed", "page_size": "paged",
-    "storage": "quantised", "bias_holes": "bias", "mask_shape": "mask", "bias_shape": "bias",
+    "storage": "quantised", "bias_holes": "bias", "mask_shape": "mask", "bias_shape": "bias", "q_lens": "ragged",
+    "prefix_lens": "prefix", "tree_mask": "tree", "freed_slots": "freed",
 }  # fmt: skip
 
 
@@ -76,6 +77,7 @@ def main(seed, python, part, names):
                 cause = first.explanation and first.explanation.cause
                 traits = {LABELS.get(trait, trait) for trait in family(first.trigger or {})}
                 traits |= {"append"} if case.rotary else set()
+                traits |= {"window"} if case.freed_slots else set()
                 needs = {{"group": "heads", "v_dim": "head_dim"}.get(need, need) for need in label.needs}
                 checks["no other cause than the label's"] = cause in (None, label.cause)
                 checks["cause or trigger as labelled"] = bool(cause and cause == label.cause) or needs <= traits

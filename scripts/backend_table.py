@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attncheck import adapters
 from attncheck.harness.data import spec as specs
-from attncheck.kernels.contract import DECLARATIONS, Spec
+from attncheck.kernels.contract import CONVENTIONS, Spec
 from attncheck.kernels.signature import read_spec
 from attncheck.reports.folder import read_report
 from attncheck.reports.merge import merge
@@ -16,6 +16,7 @@ FEATURES = {
     "causal": "causal", "scale": "scale", "mask": "mask", "bias": "bias", "kv_lens": "kv_lens", "key_mask": "key_mask",
     "window": "window", "softcap": "softcap", "alibi": "ALiBi", "sinks": "sinks", "dropout_p": "dropout",
     "return_lse": "LSE", "grads": "backward", "sequences": "packed", "page_size": "paged", "append": "append",
+    "q_lens": "ragged", "chunk": "chunk", "prefix_lens": "prefix", "tree_mask": "tree",
 }  # fmt: skip
 PAGE = Path(__file__).parents[1] / "docs" / "backends.md"
 
@@ -24,7 +25,7 @@ def row(run):
     module, _, attribute = adapters.locate(run.backend).partition(":")
     function = getattr(importlib.import_module(module), attribute)
     spec = read_spec(specs.declared(function)[0], specs.parameters_of(function, run.backend), run.backend, "")
-    declared = [name for name in DECLARATIONS[:7] if getattr(spec, name) != getattr(Spec, name)]
+    declared = [name for name in (*CONVENTIONS, "empty_lse") if getattr(spec, name) != getattr(Spec, name)]
     reached = {name for name, reach in run.coverage.items() if reach.reached}
     if "gradients" not in run.properties or not run.properties["gradients"].checked:
         reached.discard("grads")

@@ -47,7 +47,7 @@ def locate(name: str) -> str:
     module, colon, function = name.partition(":")
     if colon and module and function:
         return f"{module.removesuffix('.py').removeprefix('./').replace('/', '.')}:{function}"
-    known = registered()
-    if place := known.get(name) or known.get(name.lower()):
+    places = registered()
+    if place := places.get(name) or places.get(name.lower()):
         return place
-    raise UsageError(f"no backend is named {name!r}. {suggest(name, known)} For your own, give module:function.")
+    raise UsageError(f"no backend is named {name!r}. {suggest(name, places)} For your own, give module:function.")

@@ -18,6 +18,7 @@ def transformers(
     bias: Tensor | None = None,
     key_mask: Tensor | None = None,
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
@@ -54,12 +55,17 @@ def transformers(
     else:
         rule = masking_utils.causal_mask_function if causal else masking_utils.bidirectional_mask_function
         size = window[0] + 1 if window and window[0] is not None else None
+        if size:
+            rule = masking_utils.sliding_window_causal_mask_function(size)
+        elif chunk:
+            no_left_padding = torch.zeros(len(q), dtype=torch.int64, device=q.device)
+            size, rule = chunk, masking_utils.chunked_causal_mask_function(chunk, no_left_padding)
         mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[variant](
             batch_size=len(q),
             q_length=q.shape[2],
             kv_length=k.shape[2],
             q_offset=k.shape[2] - q.shape[2] if causal else 0,
-            mask_function=masking_utils.sliding_window_causal_mask_function(size) if size else rule,
+            mask_function=rule,
             attention_mask=key_mask,
             local_size=size,
             allow_is_causal_skip=causal,
@@ -90,7 +96,8 @@ SHARED = {
     "packages": ["transformers"],
     "setup": _import_transformers,
     "hint": "Install it with: pip install 'transformers>=5.27'",
-    "exclusive": [["bias", "causal"], ["bias", "key_mask"]],
+    "exclusive": [["bias", "causal"], ["bias", "key_mask"], ["window", "chunk"]],
+    "only_with": {"chunk": "causal"},
 }
 eager = backend(transformers, variants=["eager"], kernel="Gemma 2's and gpt-oss's eager attention", **SHARED)
 sdpa = backend(transformers, variants=["sdpa"], without=["softcap"], **SHARED)

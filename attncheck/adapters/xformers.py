@@ -83,6 +83,7 @@ def xformers(
     return_lse: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
     kv_lens: Tensor | None = None,
     kv_starts: Tensor | None = None,
     block_table: Tensor | None = None,
@@ -94,6 +95,8 @@ def xformers(
         raise NotImplementedError("xformers returns an LSE only from its forward op, which has no backward")
     batch, q_len, heads, _ = q.shape
     room, kv_heads, queries = k.shape[1], k.shape[2], [q_len] * batch
+    if cu_seqlens_q is not None:
+        queries = cu_seqlens_q.diff().tolist()
     if bias is not None:
         if causal or window or kv_lens is not None:
             raise NotImplementedError("xformers takes a tensor or a mask class, not both")
@@ -177,7 +180,7 @@ ON_GPU = SHARED | {
 }
 HALF = {"dtypes": ["float16", "bfloat16"], "equal_head_dims": True}
 # Without the flash-attn package, the op runs torch's copy of that kernel, which has no pages.
-FLASH_LACKS = ["bias"] if find_spec("flash_attn") else ["bias", "block_table"]
+FLASH_LACKS = ["bias"] if find_spec("flash_attn") else ["bias", "block_table", "cu_seqlens_q"]
 SPLIT_K = {
     "variants": ["triton_splitk"],
     "head_dims": [16, 32, 64, 128, 256, 512],
@@ -188,7 +191,11 @@ SPLIT_K = {
 
 dispatched = backend(xformers, kernel="the op that xformers chooses", **ON_GPU)
 cutlass = backend(
-    xformers, variants=["cutlass"], kernel="xformers cutlass", without=["kv_starts", "block_table"], **ON_GPU
+    xformers,
+    variants=["cutlass"],
+    kernel="xformers cutlass",
+    without=["kv_starts", "block_table", "cu_seqlens_q"],
+    **ON_GPU,
 )
 flash = backend(xformers, variants=["flash"], kernel="xformers flash", without=FLASH_LACKS, **ON_GPU | HALF)
 flash3 = backend(

@@ -51,7 +51,7 @@ class Lab:
     def __init__(
         self, subject: Bench, seconds: float, is_other: Callable[[Step, Failure], bool] = nothing_else
     ) -> None:
-        """`is_other` recognises the faults already known, which an experiment must not slide into."""
+        """`is_other` recognises known findings and earlier faults, which an experiment must not slide into."""
         self.subject, self.spec, self.is_other = subject, subject.spec, is_other
         self.allow(seconds)
 

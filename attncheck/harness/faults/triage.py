@@ -31,7 +31,7 @@ class Suspect(NamedTuple):
 
 @dataclass
 class Verdict:
-    step: Step  # the failing one, less the triggers of what is already known
+    step: Step  # the failing one, less the triggers of what was recognised in it
     failure: Failure
     culprit: Entry | Fault | None = None  # None while nothing accounts for that failure
     passed_control: Step | None = None
@@ -56,7 +56,7 @@ class Triage:
         return verdict
 
     def peel(self, step: Step, failure: Failure) -> Verdict:
-        """Takes the triggers of known faults out of the case one by one, until it passes or none is left."""
+        """Takes the triggers of known findings and earlier faults out of the case one by one, until it passes."""
         entries_met: set[str] = set()
         for _ in range(MOST_PEELED):
             suspect = self._ledger_suspect(step, failure) or self._fault_suspect(step, failure)

@@ -157,7 +157,7 @@ class Search:
         tally = self.tallies.setdefault(step.property.name, Tally())
         try:
             for steering in self.steerings:
-                step = steering.steer(step, turn is None or turn.explores_known_faults)
+                step = steering.steer(step, turn is None or turn.explores_known_findings)
         except NoWayRound as reason:
             count(tally.unchecked, str(reason))
             return None

@@ -69,7 +69,7 @@ class NamedFeatures:
             elif feature.reasons:
                 parts.append(f"{feature.name} ({feature.reasons[0]})")
             elif feature.tries:
-                parts.append(f"{feature.name} (every case met a known fault)")
+                parts.append(f"{feature.name} (every case met a known finding)")
         if not parts:
             return None
         return (

@@ -26,12 +26,13 @@ from attncheck.harness.worker.pace import growth, work_of
 FIRST_SMALL = 60  # turns, in which every property meets a small case
 SMALL, ANY_COST = 1500, 1e9
 DRAWS = 60  # for one turn, before its property is passed over this time
+PICKY = 0.6  # a backend that refuses more than this share gets cases like those that it took
 KEPT_CHOICES = 0.85  # the share that a case takes over from an accepted one
 
 
 class Turn(NamedTuple):
     step: Step
-    explores_known_faults: bool  # another fault may lie behind a known one
+    explores_known_findings: bool  # another fault may lie behind a known finding
     may_take_long: bool
     choices: Choices
     follows_accepted: bool  # its case is a small change to one that the backend took, or is likely to take
@@ -97,7 +98,7 @@ class Schedule:
         """Whether the backend took the case of a turn that teaches."""
         if not turn.follows_accepted:
             self._refusal_rate += 0.1 * ((not accepted) - self._refusal_rate)
-        if accepted and turn.follows_accepted and not self._accepted:  # it may take nothing smaller
+        if accepted and self._refusal_rate > PICKY and not self._accepted:  # it may take nothing smaller
             self._teaching_work = tuple(map(max, self._teaching_work, work_of(turn.step.case)))
         if accepted:
             self._accepted.append(turn.choices)
@@ -121,7 +122,7 @@ class Schedule:
 
     def _choices_to_follow(self, rng: random.Random) -> Choices:
         """None, unless the backend refuses most cases."""
-        if rng.random() >= min(0.9, 2.5 * (self._refusal_rate - 0.6)):
+        if rng.random() >= min(0.9, 2.5 * (self._refusal_rate - PICKY)):
             return {}
         if not self._accepted:
             return {label: rng.choice(indices) for label, indices in self.spec.kind.usual_choices(self.spec).items()}

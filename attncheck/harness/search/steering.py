@@ -1,4 +1,4 @@
-"""Keeps a search away from what is known to crash, to hang, or to fail nearly every time."""
+"""Keeps a search away from what has crashed or hung, and from known findings that fail nearly every time."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -27,13 +27,13 @@ class Steering:
         self.triage = triage
         self.records: dict[str, Record] = defaultdict(Record)
 
-    def steer(self, step: Step, explores_known_faults: bool) -> Step:
+    def steer(self, step: Step, explores_known_findings: bool) -> Step:
         for fault in self.triage.faults:
             if _is_fatal(fault, step):
                 step = self._away_from_fault(fault, step)
         for entry in self.triage.entries * 2:  # moving off one trigger may lead onto an earlier one
             if entry.when and fires(entry.when, step.case):
-                step = self._away_from_entry(entry, step, explores_known_faults)
+                step = self._away_from_entry(entry, step, explores_known_findings)
         return step
 
     def learn(self, step: Step, failed: bool) -> None:
@@ -50,10 +50,10 @@ class Steering:
                 step = moved
         return step
 
-    def _away_from_entry(self, entry: Entry, step: Step, explores_known_faults: bool) -> Step:
+    def _away_from_entry(self, entry: Entry, step: Step, explores_known_findings: bool) -> Step:
         record = self.records[entry.id]
         mostly_fails = record.tries > 1 and record.hits > record.tries / 2
-        is_futile = mostly_fails and not explores_known_faults
+        is_futile = mostly_fails and not explores_known_findings
         if not entry.avoid and not is_futile:
             return step
         moved = self._without(entry.removal, step)

@@ -147,5 +147,5 @@ def dropout_backward(t: Trial) -> None:
             allowed = v.swapaxes(-1, -2) @ allowed.clip(None, 1e30)
             t.claim(says, 0.0, allowed, "dv", "dv_against_forward_mask", v=v, dout=p.dout)
         else:
-            known = {"q": p.q, "k": p.k, "v": v, "dout": p.dout, "weights": expected.weights, "slope": slope}
-            t.claim(says, 0.0, allowed, f"d{name}", "dscores_against_forward_mask", **known)
+            given = {"q": p.q, "k": p.k, "v": v, "dout": p.dout, "weights": expected.weights, "slope": slope}
+            t.claim(says, 0.0, allowed, f"d{name}", "dscores_against_forward_mask", **given)
