@@ -80,9 +80,14 @@ def wrong_once_in_3_and_past_16_keys(q, k, v, **options):
     return wrong_past_16_keys(q, k, v, **options) + (next(_calls) % 3 == 0)
 
 
+def seldom_wrong_past_16_keys(q, k, v, **options):
+    return (plain if next(_calls) % 7 else wrong_past_16_keys)(q, k, v, **options)
+
+
 def wrong_just_once(q, k, v, **options):
     """Its mark is the file that $MARK names."""
-    if next(_calls) == 100 and not os.path.exists(os.environ["MARK"]):
+    is_given_nan = any(x.isnan().any() for x in (q, k, v))  # then NaN would be right
+    if next(_calls) >= 100 and not is_given_nan and not os.path.exists(os.environ["MARK"]):
         open(os.environ["MARK"], "w").close()
         return plain(q, k, v, **options) * math.nan
     return plain(q, k, v, **options)

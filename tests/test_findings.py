@@ -95,7 +95,10 @@ def test_a_report_of_the_first_release_opens_whole(kind):
     report = read_report(folder)
     added = {"findings": {"__all__": {"grids": {"__all__": {"shows"}}}}}
     opened = json.loads(report.model_dump_json(exclude_unset=True, exclude=added))
-    assert opened == json.loads((folder / "report.json").read_text())
+    stored = json.loads((folder / "report.json").read_text())
+    for finding, as_stored in zip(opened["findings"], stored["findings"], strict=True):
+        finding["case"] = {name: finding["case"][name] for name in as_stored["case"]}  # a case has more fields now
+    assert opened == stored
     assert report.status == 1
 
 

@@ -50,7 +50,8 @@ def between(gate, release):
         ("wrong_past_16_keys", "wronger_past_16_keys", "in another way"),
         ("wrong_past_16_keys", "wrong_past_16_keys_and_segfaults_if_causal", "SIGSEGV"),
         ("wrong_past_16_keys", "wrong_past_16_keys_and_wronger_if_causal", "in another way"),
-        ("wrong_once_in_3", "wrong_once_in_3_and_past_16_keys", "more rarely"),
+        ("wrong_once_in_3", "wrong_once_in_3_and_past_16_keys", "The old side fails there too"),
+        ("seldom_wrong_past_16_keys", "wrong_past_16_keys", "more rarely"),
         ("wrong_once_in_500", "wrong_once_in_3", "not on every call"),
     ],
 )

@@ -69,9 +69,11 @@ def scalar_row(call, b, h, i):
         if "bias" in call:
             score += float(np.broadcast_to(call["bias"], shape)[b, h, i, j])
         if "alibi_slopes" in call:
-            score -= float(call["alibi_slopes"][h]) * abs(position - j)
+            score -= float(np.broadcast_to(call["alibi_slopes"], shape[:2])[b, h]) * abs(position - j)
         hidden = [
-            options.get("causal") and j > position,
+            options.get("causal") and j > position and not ("prefix_lens" in call and j < call["prefix_lens"][b]),
+            "chunk" in options and j // options["chunk"] != position // options["chunk"],
+            "tree_mask" in call and j >= n - shape[2] and not call["tree_mask"][b, i, j - (n - shape[2])],
             left is not None and j < position - left,
             right is not None and j > position + right,
             "mask" in call and not np.broadcast_to(call["mask"], shape)[b, h, i, j],
@@ -92,7 +94,7 @@ def scalar_row(call, b, h, i):
 
 
 def dense(case):
-    return fit(case.without("sequences", "dropout_p", *CACHE_FIELDS), EVERY_FEATURE)
+    return fit(case.without("sequences", "dropout_p", "freed_slots", *CACHE_FIELDS), EVERY_FEATURE)
 
 
 @settings(max_examples=200)

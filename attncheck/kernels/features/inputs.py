@@ -78,7 +78,7 @@ def _layout_of(tensor: str, often: float = 1.0, needs: tuple[str, ...] = ()) -> 
         allowed=_layouts_of,
         fit=fit,
         needs=needs,
-        simplest=("guarded", "transposed"),
+        simplest=("guarded", "transposed", "wider_buffer"),
         words=f"when {tensor} is not plainly contiguous",
         names_values=True,
     )
