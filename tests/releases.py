@@ -86,8 +86,9 @@ def seldom_wrong_past_16_keys(q, k, v, **options):
 
 def wrong_just_once(q, k, v, **options):
     """Its mark is the file that $MARK names."""
-    is_given_nan = any(x.isnan().any() for x in (q, k, v))  # then NaN would be right
-    if next(_calls) >= 100 and not is_given_nan and not os.path.exists(os.environ["MARK"]):
+    # With NaN in the inputs it would be right, and the output of a call between forward and backward is not read.
+    is_judged = not any(x.isnan().any() or x.requires_grad for x in (q, k, v))
+    if next(_calls) >= 100 and is_judged and not os.path.exists(os.environ["MARK"]):
         open(os.environ["MARK"], "w").close()
         return plain(q, k, v, **options) * math.nan
     return plain(q, k, v, **options)

@@ -24,6 +24,11 @@ def test_discover_finds_them(backends, name):
     assert decorator_text(discovery.spec) == decorator_text(spec_of(getattr(limited, f"declared_{name}")))
 
 
+def test_a_feature_that_its_limits_leave_no_case_is_named():
+    never_masked = attncheck.backend(limited.insists_on_causal, causal_only=True, exclusive=[["causal", "mask"]])
+    assert "no case inside its limits has it: mask" in attncheck.check(never_masked, time=0.3).runs[0].remarks[0]
+
+
 def test_features_that_exclude_each_other_share_the_cases():
     schedule = Schedule([reference], spec_of(limited.declared_one_mask), "a")
     cases = [schedule.next().step.case for _ in range(1000)]

@@ -60,7 +60,10 @@ def missing(spec: Spec) -> tuple[str, ...]:
     absent |= {each.field for each in FEATURES if each.declared_by and not getattr(spec, each.declared_by)}
     if spec.causal_only:  # it needs no keyword for that
         absent.discard("causal")
-    if not spec.backward:
+    requires_cache = any(
+        FIELD_OF_KEYWORD.get(name) in FEATURE_OF["grads"].never_with for name in spec.always & spec.keywords
+    )
+    if not spec.backward or requires_cache:
         absent.add("grads")
     if not spec.gqa:
         absent.add("group")

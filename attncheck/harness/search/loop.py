@@ -134,7 +134,8 @@ class Search:
                 chosen = feature.checked_by[draw % len(feature.checked_by)]
                 turn = self.schedule.small_turn(chosen, feature.used_when)
                 if turn is None and not feature.tries:
-                    break  # the backend's other declarations leave no case with it
+                    feature.has_no_case = True
+                    break
                 yield turn
 
     def _triggers_so_far(self) -> Iterator[Trigger]:
@@ -280,7 +281,7 @@ class Search:
                 if hits[entry.id] or entry.id in self.stale
             ],
             coverage=self._coverage(),
-            remarks=[KILLED.format(subject.killed)] if subject.killed else [],
+            remarks=self.features.remarks() + ([KILLED.format(subject.killed)] if subject.killed else []),
         )
 
     def _coverage(self) -> dict[str, Reach]:

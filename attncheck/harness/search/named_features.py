@@ -19,6 +19,7 @@ class NamedFeature:
     tries: int = 0
     calls_taken: int = 0  # the tries that were not declined
     passed: bool = False
+    has_no_case: bool = False  # the backend's other keywords and declarations leave none with it
     reasons: list[str] = field(default_factory=list)
 
     @property
@@ -60,6 +61,10 @@ class NamedFeatures:
         """A fault whose trigger names a feature is why no case with that feature passes."""
         for trigger in triggers:
             self.unproven = [feature for feature in self.unproven if not feature.is_named_by(trigger)]
+
+    def remarks(self) -> list[str]:
+        left_out = [each.name for each in self.unproven if each.has_no_case and each.field not in self.spec.missing]
+        return [f"never passed, since no case inside its limits has it: {', '.join(left_out)}"] if left_out else []
 
     def problem(self) -> str | None:
         parts = []

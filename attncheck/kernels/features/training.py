@@ -1,6 +1,6 @@
 """Dropout, gradients, and the calls that a training loop makes round this one."""
 
-from typing import Annotated, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import Field
 
@@ -22,10 +22,9 @@ DROPOUT = KernelFeature(
     can_be_ignored=False,
 )
 # For the statistical tests: the axis with room for a mask to repeat along it, and whether the last tile is ragged.
-DROPOUT_ROOM = KernelFeature(
-    "dropout_room", values={"keys": 0.5, "queries": 0.5, "batch": 0.5}, on_request=True, is_recipe=True
-)
-DROPOUT_RAGGED = KernelFeature("dropout_ragged", values={True: 0.5}, on_request=True, is_recipe=True, simplest=(False,))
+FOR_STATISTICS: dict[str, Any] = {"on_request": True, "is_recipe": True, "needs": ("dropout_p",)}
+DROPOUT_ROOM = KernelFeature("dropout_room", values={"keys": 0.5, "queries": 0.5, "batch": 0.5}, **FOR_STATISTICS)
+DROPOUT_RAGGED = KernelFeature("dropout_ragged", values={True: 0.5}, simplest=(False,), **FOR_STATISTICS)
 
 
 def _fit_grads(draft: Draft, spec: Spec) -> tuple[str, ...]:
