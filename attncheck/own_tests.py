@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any, NoReturn
 
 import hypothesis
@@ -26,8 +25,9 @@ from attncheck.harness.trial import BaseTrial, Property, Step, reference
 
 hypothesis_plugin.register()  # for a checkout that is not installed
 
-_loaded = contextlib.ExitStack()
-atexit.register(_loaded.close)
+_subjects: dict[Hashable, tuple[Subject, Triage]] = {}
+_open = contextlib.ExitStack()
+atexit.register(_open.close)
 
 
 def cases(
@@ -97,12 +97,14 @@ def _no_verdict(reason: str) -> NoReturn:
     raise AssertionError(f"the case was not checked: {reason}")
 
 
-@functools.cache
 def _load(backend: engine.Backend) -> tuple[Subject, Triage]:
     """A function runs in this process, as the caller has it. A name gets a worker, which stays until the exit."""
-    settings, target = read_settings({}), engine.target_of(backend)
-    if not isinstance(backend, str):
-        target = target._replace(function=backend)
-    subject = _loaded.enter_context(engine.loaded(target, settings))
-    entries = [] if settings.strict else engine.known_findings(subject, settings)
-    return subject, Triage(subject, entries, settings.shrink_seconds)
+    key = backend if isinstance(backend, Hashable) else id(backend)  # its Subject keeps the object alive
+    if key not in _subjects:
+        settings, target = read_settings({}), engine.target_of(backend)
+        if not isinstance(backend, str):
+            target = target._replace(function=backend)
+        subject = _open.enter_context(engine.loaded(target, settings))
+        entries = [] if settings.strict else engine.known_findings(subject, settings)
+        _subjects[key] = subject, Triage(subject, entries, settings.shrink_seconds)
+    return _subjects[key]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -67,7 +68,9 @@ class Trial(BaseTrial):
         return self.device if self.device.startswith("cuda") and call.case.scores >= ON_DEVICE_FROM else None
 
     def prepare_to_judge(self, call: Call) -> None:
-        if self._reference_device(call) is None:  # on the GPU it would compete with the backend for memory
+        if self._reference_device(call):  # it would compete with the backend for the GPU's memory
+            return
+        with contextlib.suppress(ValueError, IndexError):  # the backend may yet refuse a call that makes no sense
             self.expected(call)
 
     def reuse(self, earlier: Trial) -> None:

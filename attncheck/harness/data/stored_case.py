@@ -16,7 +16,7 @@ def read_case(data: Any, kind_name: str, property_name: str = "") -> BaseCase:
     if isinstance(data, dict):
         for name in data.keys() - kind.case_type.plain().keys():
             raise ValueError(f"unknown key {name!r}. {suggest(name, kind.case_type.plain())}")
-        data = {name: _with_nulls(value) for name, value in data.items()}
+        data = {name: _with_nulls(value) for name, value in data.items() if value != []}  # [] is off
         data = kind.migrated(data, property_name)
     case: BaseCase = _adapter(kind_name).validate_python(data)
     if case.seed < 0:
