@@ -21,6 +21,7 @@ from attncheck.harness.subject import Subject
 from attncheck.harness.trial import BaseTrial, Property, Step, reference
 
 CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
+MOST_FRUITLESS = 3  # of those in a row that draw no case for it
 FEATURE_DRAWS, FEATURE_CALLS = 200, 20  # for a feature with no passing case by then; a decline costs little
 MOST_REASONS = 12
 SHED_EVERY = 500  # steps
@@ -116,11 +117,15 @@ class Search:
                 yield from self._first_case_for(each)
 
     def _first_case_for(self, chosen: Property) -> Iterator[Turn | None]:
-        tally = self.tallies[chosen.name]
+        tally, fruitless = self.tallies[chosen.name], 0
         for _ in range(CATCH_UP_TRIES):
             if tally.checked or tally.failed or tally.known > 4:
                 return
-            yield self.schedule.small_turn(chosen)
+            turn = self.schedule.small_turn(chosen)
+            fruitless = 0 if turn else fruitless + 1
+            if fruitless == MOST_FRUITLESS:
+                break
+            yield turn
         if not tally.model_dump(include=COUNTS, exclude_defaults=True):
             tally.unsupported = "no case inside the backend's limits fits it"
 
