@@ -196,7 +196,7 @@ PREFIX_LENS = KernelFeature(
     axes="b",
     least=0,
     others=lambda lengths: [tuple(length // 2 for length in lengths)],
-    widened=lambda case, more_queries, more_keys: tuple(n + more_keys - 1 for n in case.prefix_lens or ()),
+    widened=lambda case, more_queries, more_keys: tuple(n + more_keys // 2 for n in case.prefix_lens or ()),
     rivals=_prefix_rivals,
 )
 
