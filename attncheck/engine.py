@@ -1,4 +1,7 @@
-"""The one engine behind pytest, the command line and `attncheck.check`."""
+"""The one engine behind pytest, the command line and `attncheck.check`.
+
+What needs Hypothesis is imported late, so that its import runs beside the worker's import of torch.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +26,9 @@ from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import Entry, read_ledgers
 from attncheck.harness.faults.recording import find_saved, load
 from attncheck.harness.privacy import anonymous
-from attncheck.harness.search.loop import Search
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property, Step, by_name, reference
 from attncheck.harness.worker.processes import Target, start
-from attncheck.kernels.discovery import Discovery, decorator_text
 from attncheck.reports.journal import Journal
 from attncheck.reports.rendering import printable
 from attncheck.writeup import write_up
@@ -60,6 +61,7 @@ def loaded(target: Target, settings: Settings, side: str = "") -> Iterator[Subje
     with contextlib.ExitStack() as stack:
         try:
             process = stack.enter_context(contextlib.closing(start(target, settings.device)))
+            kind_named(DEFAULT_KIND)  # while the worker starts
             subject = Subject(target, process, settings.timeout)
             if target.python:
                 subject.call_once()  # a backend may import its library only when it is called
@@ -124,6 +126,8 @@ def examine(
     progress: Callable[[str], object] | None = None,
 ) -> Report:
     """Searches one backend. Each finding is written as soon as it is made, so that even a kill loses none."""
+    from attncheck.harness.search.loop import Search
+
     entries, remarks = known_findings(subject, settings), list[str]()
     first = saved_steps(subject, properties, settings, remarks)
     if names := ", ".join(subject.spec.left_alone):
@@ -185,6 +189,9 @@ def unusable(backend: str, properties: Sequence[Property], settings: Settings, e
 
 def discover(target: Target, settings: Settings) -> tuple[str, Status]:
     """The decorator that fits, as Python with comments, after a short search under it."""
+    from attncheck.harness.search.loop import Search
+    from attncheck.kernels.discovery import Discovery, decorator_text
+
     with opened(target, settings) as subject:
         discovery = Discovery(subject)
         if not discovery.run():

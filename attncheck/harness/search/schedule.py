@@ -25,7 +25,7 @@ from attncheck.harness.worker.pace import growth, work_of
 
 FIRST_SMALL = 60  # turns, in which every property meets a small case
 SMALL, ANY_COST = 1500, 1e9
-DRAWS = 60  # for one turn, before its property is passed over this time
+DRAWS = 30  # for one turn, before its property is passed over this time
 PICKY = 0.6  # a backend that refuses more than this share gets cases like those that it took
 KEPT_CHOICES = 0.85  # the share that a case takes over from an accepted one
 
