@@ -67,11 +67,16 @@ def small_cases() -> None:
     """Everything but the backend's own time: drawing, building, the round trip, the reference and the verdict."""
     with Backends() as backends:
         search = CountedSearch(backends("zoo:plain"), 0)
-        regular, inside, started = [each for each in search.properties if each.weight], 0.0, time.monotonic()
+        regular = [each for each in search.properties if each.weight]
+        inside, drawing, started = 0.0, 0.0, time.monotonic()
         for index in range(2000):
-            outcome = search.take(search.schedule.next(regular[index % len(regular)]))
-            inside += sum(result.seconds for result in outcome.results) if outcome else 0
+            before = time.monotonic()
+            turn = search.schedule.small_turn(regular[index % len(regular)])
+            drawing += time.monotonic() - before
+            trial = turn and search.take(turn.step)
+            inside += sum(result.seconds for result in trial.results) if trial else 0
         print(f"harness cost for a small case: {(time.monotonic() - started - inside) / 2:.2f} ms")
+        print(f"of which drawing it: {drawing / 2:.2f} ms")
 
 
 def profiles() -> None:
