@@ -1,9 +1,9 @@
 """A kernel's cases and calls as they are read from saved files."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from attncheck.harness.data.case import MAX_ELEMENTS
+from attncheck.harness.data.feature import numbers_in
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
@@ -40,7 +40,7 @@ def check_stored_case(case: Case) -> None:
         if getattr(case, name) < 1:
             raise ValueError(f"{name} must be at least 1")
     for feature in FEATURES:
-        if min(_whole_numbers(getattr(case, feature.field)), default=0) < 0:
+        if min(numbers_in(getattr(case, feature.field)).values(), default=0) < 0:
             raise ValueError(f"{feature.field} cannot be negative")
     if case.q_heads % case.kv_heads:
         raise ValueError("q_heads must be a multiple of kv_heads")
@@ -49,14 +49,6 @@ def check_stored_case(case: Case) -> None:
     tokens = sum(max(item[-2:]) for item in case.sequences or case.steps or ())
     if max(case.batch * case.q_heads * case.q_len * case.kv_len, case.scores, case.elements, tokens**2) > MAX_ELEMENTS:
         raise ValueError(f"the case is past the size limit of {MAX_ELEMENTS:,} scores, or elements in a tensor")
-
-
-def _whole_numbers(value: Any) -> Iterator[int]:
-    if isinstance(value, int):
-        yield value
-    elif isinstance(value, tuple):
-        for item in value:
-            yield from _whole_numbers(item)
 
 
 def check_stored_call(call: Call) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from dataclasses import field as default
 from typing import Any, NamedTuple
 
 Weights = Mapping[Any, float]
+Path = tuple[int, ...]  # indices into a value's nested tuples
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,3 +63,16 @@ class Trait(NamedTuple):
     read: Callable[[Any], Any]
     remove: Callable[[Any], Any]
     words: str = ""
+
+
+def numbers_in(value: Any) -> dict[Path, int]:
+    """Each whole number in a number or in nested tuples, by the indices that lead to it."""
+
+    def walk(item: Any, path: Path) -> Iterator[tuple[Path, int]]:
+        if isinstance(item, int):
+            yield path, item
+        elif isinstance(item, tuple):
+            for index, inner in enumerate(item):
+                yield from walk(inner, (*path, index))
+
+    return dict(walk(value, ()))

@@ -1,19 +1,17 @@
 """Shrinks a failure to the smallest sizes, fewest features and simplest values."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 from attncheck.harness.data.case import BaseCase
-from attncheck.harness.data.feature import Feature, Size
+from attncheck.harness.data.feature import Feature, Path, Size, numbers_in
 from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.harness.trial import Step
 
 EDGES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
 LADDER = sorted({0, 1, 2, 3, 4, 5, *(edge + step for edge in EDGES for step in (-1, 0, 1, 2))})
 MOST_NUMBERS = 24  # of one feature's value, that are lowered
-
-Path = tuple[int, ...]
 
 
 class Shrinker:
@@ -88,20 +86,20 @@ class Shrinker:
         if feature.simpler and self.case.has(name):
             self._try(*feature.simpler(self.case, self.lab.spec))
         if feature.least is not None:
-            for path in list(_numbers_in(getattr(self.case, name)))[:MOST_NUMBERS]:
+            for path in list(numbers_in(getattr(self.case, name)))[:MOST_NUMBERS]:
                 self._lower_number(feature, path, feature.least)
 
     def _lower_number(self, feature: Feature, path: Path, least: int) -> None:
         def lowered(number: int) -> list[BaseCase]:
             value = getattr(self.case, feature.field)
-            if path not in _numbers_in(value):
+            if path not in numbers_in(value):
                 return []
             cases = [self.case.edit(**{feature.field: _with_item(value, path, number)})]
             if feature.lowered:
                 cases.append(feature.lowered(self.case, path[0], number))
             return cases
 
-        self._lower(_numbers_in(getattr(self.case, feature.field)).get(path, 0), lowered, least)
+        self._lower(numbers_in(getattr(self.case, feature.field)).get(path, 0), lowered, least)
 
     def _lower_size(self, size: Size) -> None:
         self._try(self.case.edit(**size.first_try), seeds=0)
@@ -157,19 +155,6 @@ def _seeds_for(size: int) -> int:
     if size <= 2:
         return 3
     return 1 if size <= 40 else 0
-
-
-def _numbers_in(value: Any) -> dict[Path, int]:
-    """Each whole number in a number or in nested tuples, by the indices that lead to it."""
-
-    def walk(item: Any, path: Path) -> Iterator[tuple[Path, int]]:
-        if isinstance(item, int):
-            yield path, item
-        elif isinstance(item, tuple):
-            for index, inner in enumerate(item):
-                yield from walk(inner, (*path, index))
-
-    return dict(walk(value, ()))
 
 
 def _with_item(items: Any, path: Path, value: Any) -> Any:

@@ -21,7 +21,7 @@ from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.data.workload import Workload
 from attncheck.harness.sweep import Choices, draw_from
 from attncheck.harness.trial import Property, Step
-from attncheck.harness.worker.pace import growth, work_of
+from attncheck.harness.worker.pace import growth, work_of, work_up_to_twice
 
 FIRST_SMALL = 60  # turns, in which every property meets a small case
 SMALL, ANY_COST = 1500, 1e9
@@ -76,7 +76,7 @@ class Schedule:
         self._accepted: deque[Choices] = deque(maxlen=64)
         self._refusal_rate = 0.0
         ordinary = spec.kind.fit(spec.kind.ordinary_case(), spec)
-        self._teaching_work = tuple(power + 1 for power in work_of(ordinary))
+        self._teaching_work = work_up_to_twice(ordinary)
 
     def next(self) -> Turn | None:
         """Properties take turns in proportion to their weights."""

@@ -13,6 +13,10 @@ def work_of(case: BaseCase) -> Work:
     return tuple(max(1, factor).bit_length() for factor in case.kind.work(case))
 
 
+def work_up_to_twice(case: BaseCase) -> Work:
+    return tuple(power + 1 for power in work_of(case))
+
+
 def growth(seen: Work, work: Work) -> int:
     return 1 << sum(a - b for a, b in zip(work, seen, strict=True) if a > b)
 
@@ -31,7 +35,7 @@ class Pace:
         """Each is an upper one for a call, if time grows at most in proportion to each factor."""
         work, timings = work_of(case), self.fastest.get(case.kind.path(case), {})
         if self.fastest and len(timings) < 3:  # a first call may be slow for once, and must not close its path for good
-            small = tuple(power + 1 for power in work_of(case.kind.ordinary_case()))
+            small = work_up_to_twice(case.kind.ordinary_case())
             timings = {small: self.quickest} | timings
         for seen, seconds in timings.items():
             yield seconds * growth(seen, work)

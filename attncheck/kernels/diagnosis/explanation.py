@@ -18,6 +18,7 @@ from attncheck.kernels.diagnosis.rivals import IN_GENERAL, rivals
 from attncheck.kernels.diagnosis.traits import MILD_LOGITS
 from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.definition import Rival
+from attncheck.kernels.features.positions import moved_window
 from attncheck.kernels.oracle.expected import Range, expect
 from attncheck.kernels.oracle.problem import unfold
 
@@ -185,8 +186,7 @@ def _cases_near(case: Case) -> Iterator[Case]:
         if index % 3:
             longer = longer.edit(mask=case.mask and "random", bias_holes=case.bias_holes and "random")
         if case.window and index % 2:
-            left, right = case.window
-            longer = longer.edit(window=(None if left is None else left + 1, None if right is None else right + 2))
+            longer = longer.edit(window=moved_window(case.window, 1, 2))
         yield longer
         if longer.window and None in longer.window and index == 3:  # an open side hides where the window lies
             yield longer.edit(window=tuple(1 if side is None else side for side in longer.window))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from dataclasses import field as default
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.random import Generator
 
 from attncheck.harness.choices import Draw
@@ -104,6 +105,15 @@ def evenly(options: Iterable[Any], **heavier: float) -> Weights:
 
 def ignored(call: Call, keyword: str, **as_if: Any) -> Rival:
     return Rival("option_ignored", f"`{keyword}` is ignored", call.changed(**as_if), option=keyword)
+
+
+def inverted(call: Call, keyword: str) -> Rival:
+    sentence = f"`{keyword}` is inverted: True is taken to hide a key"
+    return Rival("inverted_mask", sentence, call.changed(**{keyword: ~call[keyword]}))
+
+
+def int32_tensor(numbers: Array) -> Tensor:
+    return Tensor(np.array(numbers, np.int32), "int32")
 
 
 def vector(case: Case, values: Array, dtype: str) -> Tensor:

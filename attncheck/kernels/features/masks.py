@@ -13,7 +13,7 @@ from attncheck.harness.data.layouts import conform
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import STORAGE_FIELDS, Case, MaskPattern, MaskShape
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features.definition import KernelFeature, Pattern, Rival, Tensors, evenly
+from attncheck.kernels.features.definition import KernelFeature, Pattern, Rival, Tensors, evenly, inverted
 from attncheck.kernels.numbers import patterns, values
 from attncheck.kernels.oracle.problem import Problem
 
@@ -34,18 +34,13 @@ def _shape_of(tensor: str) -> KernelFeature:
     )
 
 
-def _inverted(call: Call, name: str) -> Rival:
-    sentence = f"`{name}` is inverted: True is taken to hide a key"
-    return Rival("inverted_mask", sentence, call.changed(**{name: ~call[name]}))
-
-
 def _mask_pattern(case: Case, rng: Generator) -> Array:
     assert case.mask
     return conform(patterns.pattern(case.mask, patterns.shape_of(case, case.mask_shape), rng), case.mask_layout)
 
 
 def _mask_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
-    yield _inverted(call, "mask")
+    yield inverted(call, "mask")
     added = call["mask"] + call.get("bias", 0.0)
     yield Rival("mask_added", "the bool mask is added to the scores as 0 and 1", call.changed(mask=None, bias=added))
 
@@ -142,7 +137,7 @@ KEY_MASK = KernelFeature(
     pattern=Pattern(lambda case, rng: patterns.key_mask(case, rng)[:, None, None, :], _key_mask),
     axes="bk",
     simplest=("right", "left"),
-    rivals=lambda call, spec, problem: [_inverted(call, "key_mask")],
+    rivals=lambda call, spec, problem: [inverted(call, "key_mask")],
 )
 
 EMPTY_ROWS = KernelFeature(

@@ -14,7 +14,7 @@ from attncheck.harness.data.layouts import conform
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, vector
+from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, int32_tensor, vector
 from attncheck.kernels.numbers import values
 from attncheck.kernels.numbers.sizes import up_to
 from attncheck.kernels.oracle.geometry import locate
@@ -227,7 +227,7 @@ KV_STARTS = KernelFeature(
     plainest=lambda draft: (0,),
     never_with=("sequences", "page_size"),
     per_row=True,
-    build=lambda call, spec, rng: {"kv_starts": Tensor(np.array(call.case.kv_starts, np.int32), "int32")},
+    build=lambda call, spec, rng: {"kv_starts": int32_tensor(call.case.kv_starts)},
     axes="b",
     least=0,
 )

@@ -16,7 +16,7 @@ from attncheck.harness.faults.lab import Lab, Reproducer
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival, Tensors
+from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival, Tensors, int32_tensor, inverted
 from attncheck.kernels.numbers.sizes import distance, up_to
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import Problem, unfold
@@ -71,7 +71,7 @@ def _counted_as_declared(window: Reach, spec: Spec) -> Reach:
     return window
 
 
-def _moved(window: Reach, on_left: int, on_right: int) -> Reach:
+def moved_window(window: Reach, on_left: int, on_right: int) -> Reach:
     left, right = window
     return (None if left is None else left + on_left), (None if right is None else right + on_right)
 
@@ -96,7 +96,7 @@ def _failing_sides(lab: Lab, reproducer: Reproducer) -> Condition:
     roomy = lab.fails_near(reproducer, case.edit(q_len=case.q_len + 6, kv_len=case.kv_len + 6))
     if roomy is None or case.kv_lens or case.sequences:
         return True
-    wider = (_moved(case.window, more, more) for more in (1, 3))
+    wider = (moved_window(case.window, more, more) for more in (1, 3))
     if all(lab.experiment(roomy, roomy.case.edit(window=window)).passed for window in wider):
         return sorted({side for side in case.window if side is not None})
     return True
@@ -114,7 +114,7 @@ def _window_rivals(call: Call, spec: Spec, problem: Problem) -> Iterator[Rival]:
             moves["left and right"] = (step, step)
         for side, move in moves.items():
             sentence = f"the window is off by one: a key too {word} on the {side}"
-            yield Rival("window_off_by_one", sentence, call.changed(window=_moved(window, *move)))
+            yield Rival("window_off_by_one", sentence, call.changed(window=moved_window(window, *move)))
     yield Rival("window_sides_swapped", "the window's sides are swapped", call.changed(window=(right, left)))
 
 
@@ -192,7 +192,7 @@ PREFIX_LENS = KernelFeature(
     never_with=("sequences",),
     per_row=True,
     fit_to_sizes=_within_each_row,
-    build=lambda call, spec, rng: {"prefix_lens": Tensor(np.array(call.case.prefix_lens, np.int32), "int32")},
+    build=lambda call, spec, rng: {"prefix_lens": int32_tensor(call.case.prefix_lens)},
     axes="b",
     least=0,
     others=lambda lengths: [tuple(length // 2 for length in lengths)],
@@ -225,7 +225,7 @@ def _tree(call: Call, spec: Spec, rng: Generator) -> Tensors:
 
 def _tree_rivals(call: Call, spec: Spec, p: Problem) -> Iterator[Rival]:
     tree = call["tree_mask"]
-    yield Rival("inverted_mask", "`tree_mask` is inverted: True is taken to hide a key", call.changed(tree_mask=~tree))
+    yield inverted(call, "tree_mask")
     yield Rival("tree_transposed", "`tree_mask` is transposed", call.changed(tree_mask=tree.swapaxes(1, 2)))
     if call.rows is None:
         visible = unfold(call.changed(tree_mask=None), spec).visible.copy()

@@ -34,7 +34,8 @@ def companions(name: str, spec: Spec) -> list[str]:
 def exclusive_groups(spec: Spec) -> list[list[str]]:
     """Of each group at most one is on. Those that the backend requires come first."""
     groups = [list(dict.fromkeys(FIELD_OF_NAME[name] for name in group)) for group in spec.exclusive]
-    return [sorted(group, key=lambda name: name not in required(spec)) for group in groups]
+    always_on = required(spec) if groups else []
+    return [sorted(group, key=lambda name: name not in always_on) for group in groups]
 
 
 def fit_combination(draft: Draft, spec: Spec) -> None:

@@ -8,7 +8,7 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURES
 from attncheck.kernels.features.caches import filler
-from attncheck.kernels.features.definition import Tensors
+from attncheck.kernels.features.definition import Tensors, int32_tensor
 from attncheck.kernels.generation.limits import fit
 from attncheck.kernels.numbers.serving_steps import SEQUENCES
 from attncheck.kernels.numbers.values import normal
@@ -78,15 +78,15 @@ class ServingEngine:
         tensors = {name: each for name, each in self.trial.call.tensors.items() if name in SCALES}
         tensors |= before if case.append else self._as_given(sequences)
         tensors["q"] = Tensor(self._random(case.dtype, *case.q_rows, case.head_dim), case.dtype)
-        tensors["kv_lens"] = _whole(case.kv_lens)
+        tensors["kv_lens"] = int32_tensor(case.kv_lens)
         if case.kv_starts:
-            tensors["kv_starts"] = _whole(case.kv_starts)
+            tensors["kv_starts"] = int32_tensor(case.kv_starts)
         call = Call(case, tensors, self.trial.call.options)
         for feature in BUILT_FOR_EACH_STEP:
             if feature.build and case.has(feature.field):
                 tensors |= feature.build(call, self.trial.spec, self.trial.rng)
         if case.append:
-            tensors["kv_lens"] = _whole(np.subtract(call["kv_lens"], counts))
+            tensors["kv_lens"] = int32_tensor(np.subtract(call["kv_lens"], counts))
             tensors |= {f"{name}_new": Tensor(np.stack([each[name] for each in written]), case.dtype) for name in "kv"}
         self.trial.run(call)
 
@@ -135,15 +135,11 @@ class ServingEngine:
         table = np.array([(self.pages[each] + [self.spare] * self.width)[: self.width] for each in sequences])
         tensors = {name: pool._replace(values=pool.values.copy()) for name, pool in self.cache.items()}
         if self.case.page_size:
-            return tensors | {"block_table": _whole(table)}
+            return tensors | {"block_table": int32_tensor(table)}
         if self.case.cache_rows:
-            return tensors | {"cache_rows": _whole(table[:, 0])}
+            return tensors | {"cache_rows": int32_tensor(table[:, 0])}
         return {name: pool._replace(values=pool.values[table[:, 0]]) for name, pool in tensors.items()}
 
     def _random(self, dtype: str, *shape: int) -> Array:
         numbers = normal(self.trial.rng, *shape)
         return rounded(np.rint(numbers * 20).clip(-100, 100) if dtype == self.case.storage else numbers, dtype)
-
-
-def _whole(numbers: Array) -> Tensor:
-    return Tensor(np.array(numbers, np.int32), "int32")
