@@ -17,6 +17,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from attncheck import __version__, adapters
+from attncheck.harness.data.evidence import Failure
 from attncheck.harness.data.findings import Finding, Report, Run, Status, Tally
 from attncheck.harness.data.kinds import DEFAULT_KIND, kind_named
 from attncheck.harness.data.settings import Settings
@@ -28,7 +29,7 @@ from attncheck.harness.faults.recording import find_saved, load
 from attncheck.harness.privacy import anonymous
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import Property, Step, by_name, reference
-from attncheck.harness.worker.processes import Target, start
+from attncheck.harness.worker.processes import REUSED_BYTES, Target, start
 from attncheck.reports.journal import Journal
 from attncheck.reports.rendering import printable
 from attncheck.writeup import write_up
@@ -51,6 +52,7 @@ def target_of(backend: Backend, python: str | None = None) -> Target:
 @contextlib.contextmanager
 def numpy_for_judging() -> Iterator[None]:
     """NaN and overflow are everyday results here, and BLAS threads would only fight the backend's."""
+    np.empty(REUSED_BYTES, np.uint8)  # once glibc has freed a block so large, it reuses memory and does not map it anew
     with np.errstate(all="ignore"), threadpool_limits(1, "blas"):
         yield
 
@@ -150,6 +152,7 @@ def examine(
         return [fault for fault in search.triage.faults if not _is_misuse(fault, subject)]
 
     search = Search(subject, properties, settings, () if settings.strict else entries, stop_at_first, progress, tell)
+    search.triage.on_sight = progress and sight_teller(progress)
     interrupted = False
     try:
         search.run(first)
@@ -173,6 +176,11 @@ def examine(
         if finding.property in run.properties:
             run.properties[finding.property].failed = max(1, run.properties[finding.property].failed)
     return blank_report(settings).model_copy(update={"runs": [run], "findings": findings})
+
+
+def sight_teller(say: Callable[[str], object]) -> Callable[[Failure], object]:
+    """Shrinking a slow backend's failure takes a while, and the user need not wait to learn of it."""
+    return lambda failure: say(printable(f"failed, and is being shrunk: {failure.message} (on {failure.case})"))
 
 
 def _is_misuse(fault: Fault, subject: Subject) -> bool:

@@ -42,6 +42,7 @@ def run_gate(
         code = {old: _code_of(old), new: _code_of(new)}
         accepted = engine.known_findings(new, settings, shipped=False)
         comparison = Comparison(old, new, properties, settings, accepted, say, keep)
+        comparison.triage.on_sight = engine.sight_teller(say)
         interrupted = False
         try:
             comparison.run(engine.saved_steps(new, properties, settings, []) + _known_to_differ(old, new, settings))
@@ -77,7 +78,9 @@ def _old_run(comparison: Comparison, new_run: Run, code: dict[str, list[str]]) -
         "properties": comparison.old_tallies,
         "peak": max((drift.old_peak for drift in comparison.drift.values()), default=0.0),
     }
-    return new_run.model_copy(update=facts | {"known": [], "coverage": {}, "remarks": [], "problem": None})
+    return new_run.model_copy(
+        update=facts | {"known": [], "coverage": {}, "strength": None, "remarks": [], "problem": None}
+    )
 
 
 def _known_to_differ(old: Subject, new: Subject, settings: Settings) -> list[Step]:

@@ -33,10 +33,10 @@ done
 job zoo-correct none benchmarks/false_alarms.py --steps "${ZOO_STEPS:-2000}" &
 for part in 1 2; do
     job "zoo-faults-$part" none benchmarks/score.py measure "$work/reports/zoo.jsonl" --tool attncheck \
-        --faults-only --every "${ZOO_EVERY:-1}" --part "$part/2" &
+        --kernels faults --every "${ZOO_EVERY:-1}" --part "$part/2" &
 done
 wait
-job zoo-score none benchmarks/score.py summary "$work/reports/zoo.jsonl" --every "${ZOO_EVERY:-1}"
+job zoo-score none benchmarks/score.py summary "$work/reports/zoo.jsonl"
 
 tail -n +1 "$work"/reports/*.txt >"$out/log.txt"
 tar -C "$work" -czf "$out/reports.tar.gz" reports

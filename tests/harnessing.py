@@ -34,10 +34,20 @@ def spec_of(function, name="backend"):
     return read_spec(declared(function)[0] or Spec(), parameters_of(function, name), name, "")
 
 
+class Patient(Settings):
+    @property
+    def shrink_seconds(self):
+        return 30.0
+
+
 class CountedSearch(Search):
-    def __init__(self, subject, steps, properties=PROPERTIES, seed=0, **options):
-        super().__init__(subject, properties, Settings(seed=seed, time=20, profile="deep"), **options)
-        self.most = steps
+    """So many turns of the open search. The plan and the deep paths, which cost far more, only if asked for."""
+
+    def __init__(self, subject, steps, properties=PROPERTIES, seed=0, plan=False, settings=(), **options):
+        super().__init__(subject, properties, Patient(seed=seed, **dict(settings)), **options)
+        self.most, self.follows_plan = steps, plan
+        if not plan:
+            self.schedule.paths = None
 
     @property
     def out_of_time(self):
@@ -66,3 +76,29 @@ def first_failure(search):
     except _Caught as caught:
         return caught.args[0]
     return None
+
+
+class PlanAlone(CountedSearch):
+    def __init__(self, subject, **options):
+        super().__init__(subject, 0, plan=True, **options)
+
+    def _catch_up(self, turns, until):
+        pass
+
+
+class Meter:
+    """Counts a subject's calls, and their distinct shapes with options."""
+
+    def __init__(self, subject):
+        self.calls, self.shapes, self.process = 0, set(), subject.process
+        subject.process = self
+
+    def __getattr__(self, name):
+        return getattr(self.process, name)
+
+    def execute(self, request, *others):
+        tensors = tuple((name, each.values.shape, each.dtype) for name, each in sorted(request.arguments.items()))
+        self.calls += 1 + request.refilled + (request.between is not None)
+        for options in filter(lambda options: options is not None, (request.options, request.between)):
+            self.shapes.add((tensors, request.grads, repr(sorted(options.items()))))
+        return self.process.execute(request, *others)

@@ -68,8 +68,8 @@ def wrong_in_float16_and_raises_past_16_keys(q, k, v, **options):
     return raises_past_16_keys(q, k, v, **options) * (1.5 if q.dtype == torch.float16 else 1)
 
 
-def wrong_once_in_500(q, k, v, **options):
-    return plain(q, k, v, **options) + (next(_calls) % 500 == 0)
+def wrong_once_in_200(q, k, v, **options):
+    return plain(q, k, v, **options) + (next(_calls) % 200 == 0)
 
 
 def wrong_once_in_3(q, k, v, **options):

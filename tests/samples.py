@@ -218,3 +218,9 @@ def __getattr__(name):
     if name.startswith("combination_"):
         return following(COMBINATIONS[int(name.removeprefix("combination_"))])
     raise AttributeError(name)
+
+
+def one_row_from_another_head(q, k, v, *, causal=False):
+    out = plain(q, k, v, causal=causal)
+    out[:, 1:2, 1234:1235] = out[:, :1, 1234:1235]
+    return out

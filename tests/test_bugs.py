@@ -18,6 +18,7 @@ from attncheck.harness.faults.ledger import read_ledgers
 from attncheck.harness.trial import Step, by_name
 from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
+from attncheck.kernels.generation.build import build
 from attncheck.kernels.oracle.expected import expect
 from attncheck.kernels.properties import PROPERTIES
 from harnessing import EVERY_FEATURE, CountedSearch
@@ -134,3 +135,28 @@ def test_xformers_own_masks_hide_what_its_split_k_kernel_reads():
     assert gappy.materialize((2, 3)).isfinite().tolist() == [[False, True, False], [False, True, True]]
     local = xformers.cache_bias([2, 2], [2, 2], 2, causal=False, window=(0, 0), table=None, device=CPU)
     assert local.materialize((4, 4)).isfinite().equal(torch.eye(4, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(("keys", "value"), [(1024, 1.0), (4096, 16.0)], ids=["pytorch#174861", "llama.cpp#12433"])
+def test_a_constant_v_comes_back_from_a_long_cache(keys, value):
+    q, k = torch.zeros(1, 1, 1, 64), torch.zeros(1, 1, keys, 64)
+    np.testing.assert_allclose(ours(q, k, k + value), value)
+
+
+def test_a_page_table_reads_the_page_that_it_names():
+    """vllm#50427."""
+    v, table = torch.tensor([1.0, 2.0]).view(2, 1, 1, 1), torch.tensor([[1]], dtype=torch.int32)
+    assert ours(torch.zeros(1, 1, 1, 1), v * 0, v, block_table=table, kv_lens=table[0]).item() == 2
+
+
+def test_a_window_on_both_sides_gives_a_constant_v_back():
+    """vLLM 0.36.0 gives 1, 2/3, 1/3 and 0."""
+    x = torch.zeros(1, 1, 4, 1)
+    np.testing.assert_allclose(ours(x, x, x + 1, window=(1, 1)), 1)
+
+
+def test_nan_behind_the_window_of_a_paged_cache_is_not_read():
+    """vllm#30887."""
+    case = Case(kv_len=2, kv_lens=(2,), page_size=1, window=(0, None), freed_slots=True, values="index")
+    call = build(case, EVERY_FEATURE)
+    assert np.isnan(call["v"]).any() and expect(call, EVERY_FEATURE).ranges["out"].value.item() == 2

@@ -84,7 +84,7 @@ def test_a_request_for_petabytes_is_a_fault_at_any_size(backends):
 
 @pytest.mark.parametrize(("free", "status"), [(2**30, "declined"), (2**40, "failed")])
 def test_a_lack_of_memory_is_declined_only_if_the_case_could_not_have_fitted(backends, monkeypatch, free, status):
-    monkeypatch.setattr("attncheck.harness.worker.memory._free_host_bytes", lambda worker: free)
+    monkeypatch.setattr("attncheck.harness.worker.memory.free_host_bytes", lambda worker: free)
     large = Case(q_heads=32, q_len=1024, kv_len=1024)
     for name in ("unlucky:runs_out_of_memory_past_16_keys", "samples:killed_on_large_batches"):
         case = large if "keys" in name else Case(batch=65_537)

@@ -200,6 +200,7 @@ def test_ctrl_c_and_a_kill_keep_what_was_found(tmp_path, stop, status):
         "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     }
     with subprocess.Popen(command, cwd=tmp_path, env=environment, **options) as process:
+        assert "is being shrunk" in process.stderr.readline()
         assert "found: Causal masking is aligned top-left" in process.stderr.readline()
         process.send_signal(stop)
         assert process.wait() == status

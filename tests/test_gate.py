@@ -52,7 +52,7 @@ def between(gate, release):
         ("wrong_past_16_keys", "wrong_past_16_keys_and_wronger_if_causal", "in another way"),
         ("wrong_once_in_3", "wrong_once_in_3_and_past_16_keys", "The old side fails there too"),
         ("seldom_wrong_past_16_keys", "wrong_past_16_keys", "more rarely"),
-        ("wrong_once_in_500", "wrong_once_in_3", "not on every call"),
+        ("wrong_once_in_200", "wrong_once_in_3", "not on every call"),
     ],
 )
 def test_one_failure_on_the_old_side_excuses_no_other_on_the_new(between, old, new, words):
@@ -73,9 +73,9 @@ def test_a_fault_that_both_sides_have_is_no_regression(between, old, new):
     assert status == 0 and "in both" in changes
 
 
-@pytest.mark.parametrize(("old", "status"), [("plain", 1), ("wrong_once_in_500", 0)])
-def test_a_fault_on_one_call_in_500_is_a_regression_unless_both_have_it(between, old, status):
-    exited, changes = between(old, "wrong_once_in_500", "--time", "12")
+@pytest.mark.parametrize(("old", "status"), [("plain", 1), ("wrong_once_in_200", 0)])
+def test_a_fault_on_one_call_in_200_is_a_regression_unless_both_have_it(between, old, status):
+    exited, changes = between(old, "wrong_once_in_200", "--time", "15")
     assert exited == status and [change["fails"] for change in changes.values() if change["finding"]] == [bool(status)]
 
 

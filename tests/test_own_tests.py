@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis.errors import Unsatisfiable
 
 import attncheck
@@ -14,6 +14,7 @@ from attncheck import Case
 def run_as_a_user(backend, engine="hypothesis", examples=60):
     passed = []
 
+    @seed(0)
     @settings(backend=engine, max_examples=examples, report_multiple_bugs=False)
     @given(attncheck.cases(backend, largest=20_000))
     def test(case):

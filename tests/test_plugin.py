@@ -19,6 +19,7 @@ def test_a_correct_kernel_passes_and_other_tests_are_left_alone(shell, tmp_path)
     assert ran.returncode == 0, ran.stdout
     assert "torch 2." in ran.stdout and "seed 7" in ran.stdout and "on cpu" in ran.stdout
     assert report_in(tmp_path)["findings"] == []
+    assert "Partial, under the limit of 0.5 s: met " in ran.stdout
     assert shell("pytest", "--backend", "zoo:plain", *BRIEFLY, "test_mine.py").returncode == 1
 
 

@@ -58,12 +58,12 @@ def test_every_case_of_a_default_run_is_what_a_strategy_returned(monkeypatch, na
     def watched(data, strategy, **options):
         value = draw(data, strategy, **options)
         if data.depth == 0:
-            drawn.add(value[0])
+            drawn.update(value if isinstance(value, tuple) else [value])
         return value
 
     monkeypatch.setattr(ConjectureData, "draw", watched)
     monkeypatch.setattr(Search, "attempt", lambda search, step: tried.append(step.case) or search.subject.attempt(step))
-    attncheck.check(name, time=1)
+    attncheck.check(name, time=6)
     assert len(tried) > 20 and set(tried) <= drawn
 
 

@@ -9,7 +9,9 @@ from harnessing import CountedSearch, first_failure
 
 @pytest.mark.parametrize("name", zoo.FAULTS)
 def test_the_search_catches(backends, name):
-    assert first_failure(CountedSearch(backends(f"zoo:{name}"), steps=8000))
+    """Free draws are the quickest to find most faults, so the plan is only tried on those that they leave."""
+    subject = backends(f"zoo:{name}")
+    assert first_failure(CountedSearch(subject, 1000)) or first_failure(CountedSearch(subject, 8000, plan=True))
 
 
 @pytest.mark.parametrize("name", zoo.CORRECT)

@@ -20,6 +20,7 @@ from attncheck.harness.data.trigger import Trigger
 from attncheck.harness.data.workload import Workload
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.lab import Lab, Reproducer
+from attncheck.harness.planner import Planner
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import BaseTrial, Property
 
@@ -104,6 +105,20 @@ class Kind(ABC, Generic[Case, Spec, Call]):
     @abstractmethod
     def work(self, case: Case) -> tuple[int, ...]:
         """Each factor that a backend's time may grow with."""
+
+    def effort(self, case: Case) -> float:
+        """Roughly the backend's own work, to put cases in order by."""
+        return self.cost(case)
+
+    def compiled_for(self, case: Case) -> Case:
+        """Its shapes, strides and options. Cases that have the same ones cost a backend one compile."""
+        of_values = [each for each in self.features if each.changes_only_values and case.has(each.field)]
+        plain = case.plain()
+        return case.edit(seed=0, **{each.field: bool(each.keywords) or plain[each.field] for each in of_values})
+
+    def planner(self, spec: Spec, workload: Workload | None, goes_far: bool) -> Planner:
+        """`goes_far` is for a GPU or the deep profile, which can afford the largest sizes."""
+        return Planner(spec)
 
     def path(self, case: Case) -> object:
         """What may select other code in the backend, with another pace."""

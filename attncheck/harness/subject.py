@@ -54,6 +54,7 @@ class Subject:
 
         self.pace = Pace()
         self.returned = 0  # calls that came back with a result
+        self.seconds_in_calls = 0.0
         self.differentiable = False  # whether any call has shown a backward pass
         self.unfinished: list[BaseCase] = []  # cut off by the timeout, though perhaps only slow
         self.killed = 0  # calls that met a SIGKILL, and did not when made again
@@ -157,7 +158,7 @@ class Subject:
             return Result("unfinished", "it ran past the timeout, on a case far larger than any that it has finished")
         if result.lacked_memory and could_not_have_fitted(case, result, self.process.pid):
             self.restart()
-            return Result("declined", "it ran out of memory, on a case too large for what was free")
+            return Result("declined", "it ran out of memory, on a case too large for what was free", lacked_memory=True)
         if result.status in ("ok", "form"):
             self._receive(call, request, result)
         return result
@@ -170,7 +171,8 @@ class Subject:
 
     def _receive(self, call: BaseCall, request: Request, result: Result) -> None:
         self.returned += 1
-        self.pace.record(call.case, result.seconds)
+        self.seconds_in_calls += result.seconds
+        self.pace.record(call.case, result.seconds, result.grown_bytes)
         self.kernels.update(result.kernels)
         for name, array in result.arrays.items():
             if name in request.swapped and array.ndim == 4:

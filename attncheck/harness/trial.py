@@ -33,6 +33,8 @@ class Property:
     note: bool = False  # the contract leaves this open, so a failure fails nothing
     owns: tuple[Symptom, ...] = ()  # reported under this property, whichever call showed them
     only_chooses_cases: bool = False  # it checks nothing that `reference` would not on the same case
+    same_shapes: bool = False  # all its calls have its case's shapes and options, so the plan can use it for free
+    planned: int = 0  # steps that the plan gives it on shapes of its own
     alias: str = ""
 
     @property
@@ -48,6 +50,19 @@ class Property:
         if self.only_chooses_cases:
             return f"{self.why_it_holds} It adds nothing to the reference but its choice of cases."
         return self.why_it_holds
+
+    @property
+    def keeps_shape(self) -> bool:
+        return self.same_shapes or self.only_chooses_cases
+
+    def judges_its_case(self, case: BaseCase) -> bool:
+        """Whether a pass says that the case's own call is right, and not only a changed one."""
+        is_for_a_keyword = any(name in case.kind.on_request for name in self.uses)
+        return self.check is _reference or self.only_chooses_cases or (self.same_shapes and is_for_a_keyword)
+
+    def may_take(self, case: BaseCase) -> bool:
+        """A quick test before `adapt`, which switches no feature on."""
+        return all(map(case.has, self.uses)) and (not self.any_of or any(map(case.has, self.any_of)))
 
     def renamed(self, name: str) -> Property:
         return replace(self, alias=name)
@@ -261,7 +276,7 @@ def _reference(t: BaseTrial) -> None:
     t.run()
 
 
-reference = Property(_reference, weight=12, alias="reference")
+reference = Property(_reference, weight=12, same_shapes=True, alias="reference")
 
 
 def by_name(properties: Sequence[Property], name: str) -> Property | None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from attncheck.harness.data.case import BaseCase, Dtype, Layout, Storage
 
-Logits = Literal["normal", "zero", "integers", "peaked", "sharp", "rising", "falling", "spike", "needle", "last_wins"]
-Values = Literal["normal", "one_hot", "index", "ones", "shifted", "tiny", "huge"]
+Logits = Literal[
+    "normal", "zero", "integers", "sparse", "peaked", "sharp", "rising", "falling", "spike", "needle", "last_wins"
+]  # fmt: skip
+Values = Literal["normal", "one_hot", "bands", "index", "ones", "shifted", "tiny", "huge"]
 Upstream = Literal["normal", "ones", "one_column", "one_row", "tiny", "huge"]
 MaskPattern = Literal[
     "random", "last_only", "ends", "prefix", "suffix", "blocks", "sparse", "triangle", "rows", "all", "none",
@@ -152,10 +155,17 @@ class Case(BaseCase):
         return self.batch * self.q_heads * self.q_len * self.kv_len
 
     @property
+    def own_scores(self) -> int:
+        """Each query with the keys of its own sequence alone: what a kernel works out."""
+        if self.sequences or self.q_lens:
+            return self.q_heads * sum(queries * keys for queries, keys in self.lengths)
+        return self.scores
+
+    @property
     def elements(self) -> int:
         """The size of the larger of q and k, or of v if that is wider."""
-        rows = max(self.q_heads * self.q_len, self.kv_heads * max(self.kv_len, self.page_size or 0))
-        return self.batch * rows * max(self.head_dim, self.out_dim)
+        keys = self.batch * self.kv_heads * max(self.kv_len, self.page_size or 0)
+        return max(math.prod(self.q_rows), keys) * max(self.head_dim, self.out_dim)
 
     def edit(self, **changes: Any) -> Case:
         """A changed copy. `group` may be set, and is kept when `kv_heads` alone changes."""

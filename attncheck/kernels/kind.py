@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from attncheck.harness.data.workload import Workload
 from attncheck.harness.kind import Kind
 from attncheck.kernels import discovery, model, signature, stored
 from attncheck.kernels.call import GRADIENTS, Call
-from attncheck.kernels.case import Case
+from attncheck.kernels.case import LAYOUT_FIELDS, Case
 from attncheck.kernels.contract import CHOICES, CONVENTIONS, Spec
 from attncheck.kernels.conventions import present
 from attncheck.kernels.diagnosis import experiments, explanation, location
@@ -17,6 +18,7 @@ from attncheck.kernels.generation import coverage, limits, space
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.measures import MEASURES
 from attncheck.kernels.oracle.geometry import has_empty_rows
+from attncheck.kernels.planning.planner import KernelPlanner
 from attncheck.kernels.properties import PROPERTIES
 from attncheck.kernels.trial import Trial
 
@@ -47,6 +49,7 @@ class Kernels(Kind[Case, Spec, Call]):
     draw_case = staticmethod(space.draw_case)
     fit = staticmethod(limits.fit)
     cost = staticmethod(costs.cost)
+    effort = staticmethod(costs.effort)
     work = staticmethod(costs.work)
     generous_bytes = staticmethod(costs.generous_bytes)
     parts_of = staticmethod(coverage.parts_of)
@@ -91,8 +94,15 @@ class Kernels(Kind[Case, Spec, Call]):
             freed_behind_window=True,
         )
 
+    def planner(self, spec: Spec, workload: Workload | None, goes_far: bool) -> KernelPlanner:
+        return KernelPlanner(spec, workload, goes_far)
+
     def path(self, case: Case) -> object:
         return case.variant, bool(case.kv_lens), bool(case.grads)
+
+    def compiled_for(self, case: Case) -> Case:
+        """Guards change no stride."""
+        return super().compiled_for(case.without(*(name for name in LAYOUT_FIELDS if getattr(case, name) == "guarded")))
 
     def is_large(self, case: Case) -> bool:
         return max(case.scores, case.elements) >= 2**15

@@ -52,12 +52,16 @@ def focus(draw: Draw, workload: Workload, case: Case) -> Case:
     return case
 
 
+def longest_context(workload: Workload) -> int:
+    """That one KV head can have in bounded memory."""
+    return min(workload.max_len, MAX_ELEMENTS // 16 // max(workload.head_dim, workload.v_dim or 0))
+
+
 def _with_long_context(draw: Draw, workload: Workload, case: Case) -> Case:
     edges = [workload.max_len]
     if workload.window:
         edges += [workload.window + 1, 2 * workload.window]
-    longest = min(workload.max_len, MAX_ELEMENTS // 16 // max(workload.head_dim, workload.v_dim or 0))
-    kv_len = min(longest, draw(one_of("context", edges)))
+    kv_len = min(longest_context(workload), draw(one_of("context", edges)))
     kv_len = max(1, kv_len - draw(weighted("context short by", {0: 2, 1: 1, 37: 1})))
     case = case.without("sequences", "q_lens", "page_size", "cache_rows", "mask", "bias", "grads")
     case = case.edit(kv_len=kv_len, kv_lens=case.kv_lens and (max(1, kv_len - 5),))

@@ -10,6 +10,9 @@ from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURE_OF, FEATURES, POSITIONAL
 from attncheck.kernels.measures import NAN_MEASURES
 from attncheck.kernels.oracle.expected import expect
+from attncheck.kernels.pieces import answer_in_pieces, is_in_pieces
+
+MAX_SAMPLED_SCORES = 2**34  # 16 heads of 32k x 32k
 
 
 def migrated(fields: dict[str, Any], property_name: str) -> dict[str, Any]:
@@ -47,8 +50,13 @@ def check_stored_case(case: Case) -> None:
     if not 0 <= case.dropout_p < 1 or (case.softcap is not None and not case.softcap > 0):
         raise ValueError("dropout_p must be from 0 to below 1, and softcap above 0")
     tokens = sum(max(item[-2:]) for item in case.sequences or case.steps or ())
-    if max(case.batch * case.q_heads * case.q_len * case.kv_len, case.scores, case.elements, tokens**2) > MAX_ELEMENTS:
-        raise ValueError(f"the case is past the size limit of {MAX_ELEMENTS:,} scores, or elements in a tensor")
+    scores = max(case.batch * case.q_heads * case.q_len * case.kv_len, case.scores, tokens**2)
+    is_judged_whole = case.mask or case.bias or case.key_mask or case.tree_mask or case.dropout_p or case.steps
+    most_scores = MAX_ELEMENTS if is_judged_whole or case.has("dout_layout") else MAX_SAMPLED_SCORES
+    if scores > most_scores or case.elements > MAX_ELEMENTS:
+        raise ValueError(
+            f"the case is past the size limit of {most_scores:,} scores, or {MAX_ELEMENTS:,} elements in a tensor"
+        )
 
 
 def check_stored_call(call: Call) -> None:
@@ -58,8 +66,10 @@ def check_stored_call(call: Call) -> None:
     for name, value in actual.items():
         if getattr(call.case, name) != value:
             raise ValueError(f"case.{name} is {getattr(call.case, name)}, but the tensors have {value}")
+    if call.rows is None and call.case.own_scores > MAX_ELEMENTS:
+        raise ValueError(f"a call past the size limit of {MAX_ELEMENTS:,} scores must have sampled rows")
     try:
-        expect(call, Spec())
+        (answer_in_pieces if is_in_pieces(call) else expect)(call, Spec())
     except (ValueError, IndexError, KeyError, TypeError) as error:
         raise ValueError(f"tensors do not fit together: {error}") from None
 

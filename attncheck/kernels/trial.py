@@ -19,7 +19,8 @@ from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FIELD_OF_KEYWORD
 from attncheck.kernels.generation.build import stored, unstored
 from attncheck.kernels.generation.limits import fit
-from attncheck.kernels.oracle.expected import ON_DEVICE_FROM, Expected, Range, expect, whichever_are_dropped
+from attncheck.kernels.oracle.expected import ON_DEVICE_FROM, Answer, Expected, Range, expect, whichever_are_dropped
+from attncheck.kernels.pieces import answer_in_pieces, is_in_pieces
 
 
 def invariant(**conditions: Any) -> Callable[[Callable[[Trial], None]], Property]:
@@ -41,6 +42,7 @@ class Trial(BaseTrial):
 
     judged_gradients = False
     _latest_expected: tuple[Call, Expected] | None = None
+    _latest_answer: tuple[Call, Answer] | None = None
 
     @cached_property
     def dense(self) -> Call:
@@ -64,6 +66,15 @@ class Trial(BaseTrial):
             self._latest_expected = call, expect(call, self.spec, grads=grads, device=self._reference_device(call))
         return self._latest_expected[1]
 
+    def answer(self, call: Call, grads: bool = True) -> Answer:
+        """All of `expected` that a call of any size has."""
+        if not is_in_pieces(call):
+            return self.expected(call, grads)
+        if not self._latest_answer or self._latest_answer[0] is not call:
+            self._latest_answer = None
+            self._latest_answer = call, answer_in_pieces(call, self.spec, grads, self._reference_device(call))
+        return self._latest_answer[1]
+
     def _reference_device(self, call: Call) -> str | None:
         return self.device if self.device.startswith("cuda") and call.case.scores >= ON_DEVICE_FROM else None
 
@@ -71,10 +82,11 @@ class Trial(BaseTrial):
         if self._reference_device(call):  # it would compete with the backend for the GPU's memory
             return
         with contextlib.suppress(ValueError, IndexError):  # the backend may yet refuse a call that makes no sense
-            self.expected(call)
+            self.answer(call)
 
     def reuse(self, earlier: Trial) -> None:
         self.call, self._latest_expected = earlier.call, earlier._latest_expected
+        self._latest_answer = earlier._latest_answer
 
     def open_error(self, call: Call) -> str | None:
         if call.case.bias_float32:
@@ -82,7 +94,7 @@ class Trial(BaseTrial):
         return None
 
     def judge(self, call: Call, result: Result) -> None:
-        expected = self.expected(call, result.has_gradients)
+        expected = self.answer(call, result.has_gradients)
         if expected.overflows:
             self.skip("q.k overflows the dtype, which the contract leaves open")
         dropped = bool(call.options.get("dropout_p"))
@@ -116,7 +128,7 @@ class Trial(BaseTrial):
         claim = failure.claim
         if claim is None:
             return True
-        own = self.expected().ranges.get(claim.output)
+        own = self.answer(self.call).ranges.get(claim.output)
         if claim.measure != "output" or own is None or own.allowed.shape != claim.allowed.shape:
             return False
         with np.errstate(invalid="ignore"):

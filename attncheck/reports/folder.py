@@ -8,7 +8,7 @@ from attncheck.harness.data.trigger import in_words
 from attncheck.harness.errors import UsageError
 from attncheck.harness.faults.recording import read_versioned
 from attncheck.harness.files import validated, write_atomically
-from attncheck.reports.rendering import printable, reasons, render, verdict
+from attncheck.reports.rendering import full_verdict, printable, reasons, render
 from attncheck.reports.terminal import finding_text
 
 FINDING_FILES = ("finding.json", "tensors.npz", "repro.py", "repro.npz")
@@ -78,7 +78,7 @@ def junit_xml(report: Report) -> bytes:
     for change in report.gate.changes if report.gate else ():
         rows.append((change.kind, change.summary, "failure" if change.fails else None, change.summary, change.entry))
     completed = report.status in (Status.PASSED, Status.FINDINGS) and not report.unfinished
-    rows.append(("attncheck", "completed", None if completed else "error", verdict(report), ""))
+    rows.append(("attncheck", "completed", None if completed else "error", full_verdict(report), ""))
 
     counts = {"failures": "failure", "errors": "error", "skipped": "skipped"}
     totals = {key: str(sum(row[2] == tag for row in rows)) for key, tag in counts.items()}
@@ -87,4 +87,5 @@ def junit_xml(report: Report) -> bytes:
         case = ElementTree.SubElement(suite, "testcase", classname=printable(group), name=printable(name))
         if outcome:
             ElementTree.SubElement(case, outcome, message=printable(message)).text = body
+    ElementTree.SubElement(suite, "system-out").text = printable(full_verdict(report))
     return bytes(ElementTree.tostring(suite, encoding="utf-8", xml_declaration=True))

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from attncheck.harness.data.findings import Finding, Reach, Report, Run, Tally
+from attncheck.harness.data.findings import Finding, Outcome, Reach, Report, Run, Strength, Tally
 from attncheck.harness.data.identity import same_fault
 from attncheck.harness.errors import UsageError
+
+BEST_FIRST = ("met", "known", "declined", "out of reach", "ruled out", "open")
 
 
 def merge(reports: Sequence[Report]) -> Report:
@@ -23,6 +25,9 @@ def merge(reports: Sequence[Report]) -> Report:
                 same.also = sorted({*same.also, *finding.also, finding.property} - {same.property})
             else:
                 findings.append(finding.model_copy())
+    for run in runs.values():  # no one shard can judge the plan
+        if run.strength and len(run.shards) > 1 and run.has_every_shard and not findings:
+            run.problem = run.problem or run.strength.shortfall()
     lost = [shard for report in reports for shard in report.missing_shards]
     joined = {"runs": list(runs.values()), "findings": findings, "missing_shards": lost}
     return reports[0].model_copy(update=joined | {"unfinished": any(report.unfinished for report in reports)})
@@ -53,10 +58,26 @@ def _joined(a: Run, b: Run) -> Run:
         own = a.coverage.get(name, reach)
         missed = [part for part in own.missed if part in reach.missed]
         a.coverage[name] = Reach(reached=[p for p in (*own.reached, *own.missed) if p not in missed], missed=missed)
+    a.strength = _together(a.strength, b.strength) if a.strength and b.strength else None
     a.kernels, a.remarks = (list(dict.fromkeys(items)) for items in (a.kernels + b.kernels, a.remarks + b.remarks))
     a.shards, a.seconds, a.peak = a.shards + b.shards, max(a.seconds, b.seconds), max(a.peak, b.peak)
     a.problem, a.interrupted = a.problem or b.problem, a.interrupted or b.interrupted
     return a
+
+
+def _together(a: Strength, b: Strength) -> Strength:
+    def best(ours: dict[str, Outcome], theirs: dict[str, Outcome]) -> dict[str, Outcome]:
+        return {
+            name: min(ours.get(name, "open"), theirs.get(name, "open"), key=BEST_FIRST.index) for name in ours | theirs
+        }
+
+    return Strength(
+        core=best(a.core, b.core),
+        scale=best(a.scale, b.scale),
+        largest={name: max(a.largest.get(name, 0), b.largest.get(name, 0)) for name in a.largest | b.largest},
+        core_is_done=a.core_is_done and b.core_is_done,
+        limited_by=a.limited_by or b.limited_by,
+    )
 
 
 def _added(a: Tally, b: Tally) -> Tally:

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, select_autoescape
 
 from attncheck.harness.data.findings import Finding, Grid, Report, Run, Status, Tally
+from attncheck.reports.strength import left_over, strength_text
 
 
 def printable(text: object) -> str:
@@ -112,6 +113,16 @@ def verdict(report: Report) -> str:
     return f"No new findings in {checked:,} cases" + (f" ({known} known)" if known else "")
 
 
+def strengths(report: Report) -> list[str]:
+    """One for each backend."""
+    runs = [run for run in report.runs if run.strength]
+    return [(f"{run.backend}: " if len(report.runs) > 1 else "") + strength_text(run) + "." for run in runs]
+
+
+def full_verdict(report: Report) -> str:
+    return " ".join([verdict(report).rstrip(".") + ".", *strengths(report)])
+
+
 @functools.cache
 def _environment() -> Environment:
     environment = Environment(
@@ -122,7 +133,7 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     shared = (printable, advice, code_lines, markdown_text, fenced, versions, cell, grid_lines, shade, reasons, verdict)
-    environment.filters |= {function.__name__: function for function in shared}
+    environment.filters |= {function.__name__: function for function in (*shared, strengths, left_over)}
     environment.filters |= {"lines": str.splitlines, "shell": lambda word: shlex.quote(str(word))}
     return environment
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from attncheck.harness.data.findings import Finding, Gate, Report, Run
 from attncheck.harness.data.settings import Settings
 from attncheck.harness.subject import Subject
-from attncheck.reports.rendering import advice, code_lines, grid_lines, printable, verdict, versions
+from attncheck.reports.rendering import advice, code_lines, full_verdict, grid_lines, printable, versions
 
 MOST_REASONS = 12
 
@@ -70,13 +70,6 @@ def run_lines(run: Run) -> Iterator[str]:
         yield f"  [{MOST_REASONS + 1}] and up: rarer reasons, which report.html lists"
     if absent := [name for name in run.properties if name not in supported]:
         yield f"  not supported: {', '.join(absent)}"
-    missed = {name: reach.missed for name, reach in run.coverage.items() if reach.missed}
-    total = sum(len(reach.reached) + len(reach.missed) for reach in run.coverage.values())
-    if total:
-        count = sum(map(len, missed.values()))
-        names = "; ".join(f"{name} {', '.join(parts)}" for name, parts in missed.items())
-        rest = f"; not {names}" if 0 < count <= 12 else "; report.html lists the rest" if count else ""
-        yield f"  reached {total - count} of {total} parts of the space{rest}"
     for name, tally in supported.items():
         if tally.remark:
             yield f"  note ({name}): {tally.remark}"
@@ -120,4 +113,4 @@ def summary_text(report: Report, folder: Path | None, with_findings: bool = True
     if report.gate:
         lines += map(printable, gate_lines(report.gate))
     where = f" Report: {folder / 'report.html'}" if folder else ""
-    return "\n".join([*lines, printable(verdict(report).rstrip(".") + "." + where)])
+    return "\n".join([*lines, printable(full_verdict(report) + where)])

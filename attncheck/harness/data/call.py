@@ -97,6 +97,7 @@ class Result:
     kernels: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # of the backend's own file, that ran
     seconds: float = 0.0
+    grown_bytes: int = 0  # the most memory that the worker has held so far, beyond what it started with
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]

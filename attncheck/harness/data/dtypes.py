@@ -38,6 +38,9 @@ def rounded(values: Array, dtype: str) -> Array:
         return values.astype(np.float16).astype(np.float32)
     if dtype not in FORMATS or carrier(dtype) == dtype:
         return np.asarray(values, dtype)
+    if dtype == "bfloat16":  # the upper half of a float32, rounded to even
+        bits = np.asarray(values, np.float32).view(np.uint32)
+        return ((bits + (bits >> 16 & 1) + np.uint32(0x7FFF)) & np.uint32(0xFFFF0000)).view(np.float32)
     fraction, exponent = np.frexp(np.asarray(values, np.float32))
     kept = FORMATS[dtype].bits - np.maximum(0, FORMATS[dtype].min_exponent + 1 - exponent)
     return np.ldexp(np.rint(np.ldexp(fraction, kept)), exponent - kept)

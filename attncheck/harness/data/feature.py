@@ -28,6 +28,7 @@ class Feature:
     values: Weights = default(default_factory=lambda: {True: 1})  # when it is on, and how often each is drawn
     on_request: bool = False  # only a property that asks for it gets it
     is_recipe: bool = False  # it says how numbers are made: simplified last, and in no trigger
+    in_values: bool = False  # it is no recipe, yet changes no shape, stride or option, and so costs no compile
 
     # Shrinking, once it has proved that the feature must stay on
     simplest: tuple[Any, ...] = ()  # values to try, from the simplest up
@@ -43,6 +44,11 @@ class Feature:
     names_values: bool = False  # a trigger lists the values that fail, if others pass
     narrow: Callable[[Any, Any], Any] | None = None  # or it gets its condition from this, given a lab and a reproducer
     words_for_values: str = ""  # by default "with", its field and "{}"
+
+    @property
+    def changes_only_values(self) -> bool:
+        """Switching a keyword on or off changes more, of course."""
+        return self.is_recipe or self.in_values
 
     @property
     def tensors(self) -> tuple[str, ...]:

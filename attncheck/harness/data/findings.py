@@ -15,6 +15,7 @@ from attncheck.harness.data.stored_case import read_case
 from attncheck.harness.data.trigger import Trigger
 
 Shown = Literal["expected weights", "observed weights", "error over bound"]
+Outcome = Literal["met", "open", "declined", "known", "out of reach", "ruled out"]  # of an obligation
 
 
 class Status(IntEnum):
@@ -112,6 +113,36 @@ class Reach(Record):
     missed: list[str]
 
 
+class Strength(Record):
+    """What a verdict is worth."""
+
+    core: dict[str, Outcome]
+    scale: dict[str, Outcome]
+    largest: dict[str, int]  # of each size, over the cases that passed
+    core_is_done: bool  # every planned call of the core was made
+    limited_by: str | None = None  # a limit of the user's own, other than a shard
+
+    def shortfall(self) -> str | None:
+        """Why the whole plan's core is not enough for a pass."""
+        unmet = [name for name, outcome in self.core.items() if outcome == "open"]
+        if self.limited_by or (self.core_is_done and not unmet):
+            return None
+        if self.core_is_done:
+            return (
+                f"no case that would show a mistake passed with: {listed(unmet)}. "
+                "If that is outside the backend's limits, declare them with @attncheck.backend."
+            )
+        lacks = f", and still lacks {listed(unmet)}" if unmet else ""
+        return (
+            f"the plan's core did not end within ten minutes{lacks}. Run again if the backend keeps its compiles, "
+            "divide the plan with -n or --attn-shard, or set a longer --attn-time."
+        )
+
+
+def listed(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
 class Run(Record):
     backend: str
     versions: dict[str, str] = {}
@@ -125,9 +156,15 @@ class Run(Record):
     properties: dict[str, Tally] = {}
     known: list[Known] = []
     coverage: dict[str, Reach] = {}
+    strength: Strength | None = None  # absent from what release 0.1.0 wrote
     remarks: list[str] = []
     problem: str | None = None  # why this run is no verdict
     interrupted: bool = False
+
+    @property
+    def has_every_shard(self) -> bool:
+        counts = {int(shard.partition("/")[2]) for shard in self.shards}
+        return any(all(f"{index + 1}/{count}" in self.shards for index in range(count)) for count in counts)
 
     @property
     def checked(self) -> int:

@@ -63,6 +63,13 @@ class Settings(BaseModel):
         return self.time or PROFILES[self.profile][0]
 
     @property
+    def time_limit(self) -> str | None:
+        """If the user has set one, what to call it. Otherwise a run takes as long as its plan needs."""
+        if self.time:
+            return f"the limit of {self.time:g} s"
+        return "the quick profile" if self.profile == "quick" else None
+
+    @property
     def shrink_seconds(self) -> float:
         return PROFILES[self.profile][1]
 

@@ -128,6 +128,7 @@ def investigate(
         if not fault.reproducer.confirmed:
             return
         shrunk, settled_sizes = _shrunk(lab, fault.reproducer, seconds)
+        shrunk = lab.as_one_call(shrunk)
         fault.reproducer, fault.location = shrunk, kind.locate(shrunk.failure, subject.spec)
         lab.allow(seconds / 2)
         fault.trigger, fault.suspected = find_trigger(lab, shrunk, settled_sizes)

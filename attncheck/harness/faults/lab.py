@@ -43,6 +43,11 @@ class Experiment(NamedTuple):
     declined: bool = False
 
 
+def is_costly(subject: Bench, failure: Failure) -> bool:
+    """Whether each experiment near this failure takes a compile, or a long call."""
+    return subject.spec.compiles or subject.pace.usual > 0.2 or failure.result.seconds > 0.1
+
+
 def nothing_else(step: Step, failure: Failure) -> bool:
     return False
 
@@ -145,6 +150,13 @@ class Lab:
                 return self._fewer_before(self.retry(replace(found, step=general.step)) or found)
             count *= 4 if count * 4 < 2 * len(history) else 2
         return replace(own, confirmed=False)
+
+    def as_one_call(self, shrunk: Reproducer) -> Reproducer:
+        """A plain call may show on the shrunk case what it did not on the first, whose bound was wider."""
+        last = reference.adapt(shrunk.failure.calls[-1].case, self.spec)
+        if shrunk.step.property is reference or shrunk.before or not shrunk.failure.claim or last is None:
+            return shrunk
+        return self._repeated(replace(shrunk, step=Step(reference, last)), 12) or shrunk
 
     def repeat_rare(self, reproducer: Reproducer) -> Reproducer:
         """For what `stabilise` could not repeat: as many more tries as there is time for."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.feature import Feature, Path, Size, numbers_in
-from attncheck.harness.faults.lab import Lab, Reproducer
+from attncheck.harness.faults.lab import Lab, Reproducer, is_costly
 from attncheck.harness.trial import Step
 
 EDGES = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 768, 1024, 2048, 4096, 8192, 16384, 32768, 65536)
@@ -17,6 +17,7 @@ MOST_NUMBERS = 24  # of one feature's value, that are lowered
 class Shrinker:
     def __init__(self, lab: Lab, reproducer: Reproducer) -> None:
         self.lab, self.best, self.kind = lab, reproducer, reproducer.case.kind
+        self.is_frugal = is_costly(lab.subject, reproducer.failure)
         self.switches = [feature for feature in self.kind.features if not feature.is_recipe]
         self.recipes = [feature for feature in self.kind.features if feature.is_recipe]
         self.settled: set[str] = set()  # the sizes below which it had time to look
@@ -27,6 +28,9 @@ class Shrinker:
 
     def run(self) -> Reproducer:
         numbers = ["seed", *(feature.field for feature in self.recipes)]
+        if self.is_frugal:
+            self._simplify_for_free()
+            self._leap()
         for _ in range(4):
             start = self.case.without(*numbers)
             self._try(self.case.edit(**self.kind.first_try), seeds=0)
@@ -45,6 +49,31 @@ class Shrinker:
             self._simplify_recipe(feature.field, feature.simplest)
         self._simplify_recipe("seed", (0, 1))
         return self.best
+
+    def _simplify_for_free(self) -> None:
+        """These changes keep every shape and option, so a kernel that compiles needs no compile for them."""
+        for feature in self.kind.features:
+            if not feature.changes_only_values or not self.case.has(feature.field):
+                continue
+            if feature.keywords:
+                self._try_earlier(feature.field, feature.simplest)
+            else:
+                self._try(self.case.without(feature.field), seeds=0)
+
+    def _leap(self) -> None:
+        """Many changes at once, since a few experiments may be all that there is time for."""
+        small = self.case.edit(**self.kind.first_try)
+        small = small.edit(**{size.name: min(getattr(small, size.name) or 0, 4) or None for size in self.kind.sizes})
+        for feature in self.switches:
+            if feature.least is not None and not feature.is_list:
+                for path, number in numbers_in(getattr(small, feature.field)).items():
+                    lowered = _with_item(getattr(small, feature.field), path, min(number, 2))
+                    small = small.edit(**{feature.field: lowered})
+        self._try(small, self.case.edit(**self.kind.first_try), seeds=1)
+        groups = [[feature.field for feature in self.switches if self.case.has(feature.field)]]
+        for group in groups:  # the list grows as it is read
+            if len(group) > 1 and not self._try(self.case.without(*group), seeds=0):
+                groups += [group[: len(group) // 2], group[len(group) // 2 :]]
 
     def _try(self, *cases: BaseCase, seeds: int = 2) -> bool:
         """Moves to the first of these that is no larger, and still fails."""
@@ -79,6 +108,7 @@ class Shrinker:
         """For a feature that has to stay on."""
         name = feature.field
         if feature.is_list:
+            self._halve_list(name)
             for index in reversed(range(len(getattr(self.case, name) or ()))):
                 items = getattr(self.case, name)
                 if len(items) > max(1, index):
@@ -88,6 +118,12 @@ class Shrinker:
         if feature.least is not None:
             for path in list(numbers_in(getattr(self.case, name)))[:MOST_NUMBERS]:
                 self._lower_number(feature, path, feature.least)
+
+    def _halve_list(self, name: str) -> None:
+        while len(items := getattr(self.case, name) or ()) > 8:
+            halves = items[: len(items) // 2], items[len(items) // 2 :]
+            if not self._try(*(self.case.edit(**{name: half}) for half in halves), seeds=0):
+                return
 
     def _lower_number(self, feature: Feature, path: Path, least: int) -> None:
         def lowered(number: int) -> list[BaseCase]:
@@ -110,11 +146,15 @@ class Shrinker:
     def _lower(self, current: int, cases_with: Callable[[int], list[BaseCase]], least: int = 1) -> None:
         """Climbs the ladder of tile edges to the first value that fails, then bisects below it."""
         passing = least - 1
-        for number in (number for number in LADDER if least <= number < current):
+        rungs = [number for number in LADDER if least <= number < current]
+        while rungs:
+            # Where experiments are costly, the ladder is bisected too, but for its lowest rungs.
+            number = rungs[len(rungs) // 2] if self.is_frugal and rungs[0] > 2 else rungs[0]
             if self._try(*cases_with(number), seeds=_seeds_for(number)):
                 current = number
-                break
-            passing = number
+            else:
+                passing = number
+            rungs = [rung for rung in rungs if passing < rung < current]
         while current - passing > 1 and not self.lab.out_of_time:
             middle = (current + passing) // 2
             if self._try(*cases_with(middle), seeds=0):

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from attncheck.harness.data.evidence import Failure
 from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.faults.investigation import Fault, Sighting, investigate
-from attncheck.harness.faults.lab import Reproducer, nothing_else
+from attncheck.harness.faults.lab import Reproducer, is_costly, nothing_else
 from attncheck.harness.faults.ledger import Entry, without_trigger
 from attncheck.harness.subject import Bench
 from attncheck.harness.trial import Step
@@ -44,6 +44,7 @@ class Triage:
         self.hits: Counter[str] = Counter()  # for each ledger entry
         self.history: deque[Step] = deque(maxlen=HISTORY)
         self.seconds = 0.0  # spent on investigations
+        self.on_sight: Callable[[Failure], object] | None = None  # of a failure that nothing accounts for
         self._controls_made = 0
 
     def settle(self, step: Step, failure: Failure) -> Verdict:
@@ -127,6 +128,8 @@ class Triage:
         fault = Fault(Reproducer(step, failure), found_by, step.case.kind.locate(failure, self.subject.spec))
         fault.breaks.add(found_by)
         self.faults.append(fault)  # already now, so that an interruption does not lose it
+        if self.on_sight:
+            self.on_sight(failure)
         self._investigate(fault)
         sighting = Sighting(fault.suspected, fault.reproducer)
         earlier = next((each for each in self.faults[:-1] if each.is_same_as(fault)), None)
@@ -146,6 +149,7 @@ class Triage:
         is_other = nothing_else if self.recognises(fault.reproducer.step, fault.failure) else self.recognises
         # A slow backend, or one that must be restarted, needs longer for the same experiments.
         is_slow = fault.failure.symptom == "hang" or 0.01 < self.subject.pace.quickest < math.inf
+        is_slow |= is_costly(self.subject, fault.failure)
         investigate(self.subject, fault, list(self.history), self.shrink_seconds * (4 if is_slow else 1), is_other)
         if fault.needs_its_property:
             fault.found_by = fault.reproducer.step.property.name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,7 @@ from attncheck.harness.trial import BaseTrial, Property, Step
 TRACE_EVERY = 8  # steps
 LEAST_SHARE = 0.2  # of the cases, that a side must run
 LEAST_COMPARED = 10
+MOST_FORGIVEN = 15  # seconds
 
 
 class Comparison(Search):
@@ -46,6 +48,7 @@ class Comparison(Search):
         self.shared = Triage(new, (), seconds / 4)  # where the old side did not pass either
         self.fixed = Triage(Difference(old, new), (), seconds / 4)
         self.use_triages(regressions, self.erratic, self.shared, self.fixed)
+        self.forgave_stall = False
         self.failed_alike: set[Step] = set()
         self.drawn = 0  # cases that were not steered, and that at least one side did not decline
         self.ran: Counter[Subject] = Counter()  # how many of those gave a result
@@ -62,8 +65,10 @@ class Comparison(Search):
 
     def attempt(self, step: Step) -> BaseTrial:
         trace = self.steps % TRACE_EVERY == 0
+        started = time.monotonic()
         new = self.new.attempt(step, trace=trace)
         old = attempt_within_limits(self.old, step, self.new, new, trace)
+        self._forgive_one_stall(time.monotonic() - started)
         self.old_trial, tally = old, self.old_tallies.setdefault(step.property.name, Tally())
         if old.status == "passed":
             tally.checked += 1
@@ -86,6 +91,12 @@ class Comparison(Search):
         elif old.status == new.status == "passed":
             self._compare_results(step, old, new)
         return new
+
+    def _forgive_one_stall(self, seconds: float) -> None:
+        """A library may import much at some early call. Paid for twice, that would use up a short run."""
+        if 1 < seconds < MOST_FORGIVEN and not self.forgave_stall:
+            self.forgave_stall = True
+            self.uncounted += seconds
 
     def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
         old = self.old_trial

@@ -1,35 +1,39 @@
-"""One search for one backend: all the selected properties, interleaved under one budget."""
+"""One search for one backend: its plan, and then an open search over all the selected properties."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from attncheck.harness.data.evidence import Failure
-from attncheck.harness.data.findings import Known, Reach, Run, Tally
+from attncheck.harness.data.findings import Known, Reach, Run, Strength, Tally
 from attncheck.harness.data.settings import Settings
 from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.faults.investigation import Fault
 from attncheck.harness.faults.ledger import Entry, one_for_each_id
 from attncheck.harness.faults.triage import MOST_FAULTS, Triage
+from attncheck.harness.search.budget import Budget
+from attncheck.harness.search.catching_up import turns_for_features, turns_for_property
 from attncheck.harness.search.named_features import NamedFeatures
+from attncheck.harness.search.plan import Plan
 from attncheck.harness.search.schedule import Schedule, Turn
 from attncheck.harness.search.steering import NoWayRound, Steering
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import BaseTrial, Property, Step, reference
 
-CATCH_UP_TRIES = 40  # for a property that has no checked case when time is up
-MOST_FRUITLESS = 3  # of those in a row that draw no case for it
-FEATURE_DRAWS, FEATURE_CALLS = 200, 20  # for a feature with no passing case by then; a decline costs little
+MOST_TO_FIND_A_WAY = 3000  # turns, for a backend that declines every planned case
 MOST_REASONS = 12
 SHED_EVERY = 500  # steps
 KILLED = "calls that met a SIGKILL, and did not when made again: {:,}. The machine may be short of memory"
-COUNTS = {"checked", "failed", "known", "declined", "unchecked"}
 
 
 class Search:
+    follows_plan = True
+
     def __init__(
         self,
         subject: Subject,
@@ -48,12 +52,21 @@ class Search:
         }
         self.properties = [each for each in properties if not self.tallies[each.name].unsupported]
         regular = [each for each in self.properties if each.weight]
-        self.schedule = Schedule(regular, subject.spec, f"{settings.seed} {settings.shard}", settings.workload)
+        goes_far = settings.profile == "deep" or subject.device_type != "cpu"
+        planner = subject.kind.planner(subject.spec, settings.workload, goes_far)
+        self.plan = Plan(planner, regular, settings.seed, settings.shard, self.take)
+        self.schedule = Schedule(regular, subject.spec, f"{settings.seed} {settings.shard}", settings.workload, planner)
+        self.budget = Budget(settings)
+        self.end = math.inf  # of the open search
+        self.seconds_in_large_calls = 0.0
+        self.has_every_property = all(each in properties for each in subject.kind.properties if not each.note)
         self.use_triages(Triage(subject, entries, settings.shrink_seconds))
         self.reached: set[tuple[str, str]] = set()  # parts of the space
         self.features = NamedFeatures(subject.spec, self.properties)
         self.without_backward: deque[Step] = deque(maxlen=30)  # they wanted gradients before any call had given some
         self.stale: set[str] = set()
+        self.unwitnessed = list(entries)
+        self.next_progress = 10.0
         self.peak, self.steps = 0.0, 0
         self.started = time.monotonic()
         self.uncounted = 0.0  # seconds
@@ -68,13 +81,13 @@ class Search:
 
     @property
     def elapsed(self) -> float:
-        """Search time. Start-up and compiling are on top of it, and so is shrinking, up to a limit."""
+        """Search time. Start-up and saved cases are on top of it, and so is shrinking, up to a limit."""
         shrinking = min(sum(triage.seconds for triage in self.triages), 2.5 * self.settings.shrink_seconds)
         return time.monotonic() - self.started - shrinking - self.uncounted
 
     @property
     def out_of_time(self) -> bool:
-        return self.elapsed >= self.settings.search_seconds
+        return self.elapsed >= self.end
 
     @property
     def done(self) -> bool:
@@ -84,73 +97,85 @@ class Search:
         for saved in first:
             if not self.done:
                 self.take(saved)
-        self._check_witnesses()
         self.uncounted += self.elapsed
-        next_progress = 10.0
-        for turn in self._turns():
-            if turn:
-                self._take_turn(turn)
+        self._work(map(self._check_witness, self.entries), self.budget.end_of_witnesses)
+        if self.follows_plan:
+            self._follow_plan()
+        self.plan.obligations.is_searching = True
+        self.schedule.reusable = self.plan.reusable if self.subject.spec.compiles else []
+        self.end = self.budget.end_of_search(self.elapsed, self.seconds_in_large_calls)
+        if self.follows_plan:
+            self._catch_up(self._first_turns_of(self.properties), self.budget.end_of_core)
+        self._work(map(self._take_turn, self._open_turns()), math.inf)
+        # A fault that fails every case would keep each property trying.
+        end = self.elapsed + self.settings.shrink_seconds if self.triage.faults else math.inf
+        self._catch_up(self._last_turns(), min(end, self.budget.end_of_catching_up))
+
+    def _follow_plan(self) -> None:
+        core, budget = self.plan.core(), self.budget
+        self._work(core, budget.pause_in_core)
+        if not self.plan.core_is_done:
+            self._catch_up(self._first_turns_of(self.properties), budget.end_of_core)
+            self._work(core, budget.end_of_core)
+        if reference in self.properties and not self.triage.faults:
+            self._work(map(self._take_turn, self._turns_until_one_passes()), budget.end_of_core)
+            self._work(self.plan.repair(), budget.end_of_core)
+        end = budget.end_of_scale(self.elapsed)
+        at_scale = self.plan.scale(lambda case: budget.is_in_reach(self.subject, case, end - self.elapsed))
+        before = self.subject.seconds_in_calls
+        self._work(at_scale, budget.limit)
+        self.seconds_in_large_calls = self.subject.seconds_in_calls - before
+
+    def _work(self, steps: Iterable[object], until: float) -> None:
+        """Each item that is taken from `steps` has made one."""
+        steps, ended = iter(steps), object()
+        while not self.done and self.elapsed < until and next(steps, ended) is not ended:
             while self.without_backward and self.subject.differentiable and not self.done:
                 self.take(self.without_backward.popleft())
-            if self.progress and self.elapsed > next_progress:
-                next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 20)
+            if self.progress and self.elapsed > self.next_progress:
+                self.next_progress = self.elapsed + max(10.0, self.settings.search_seconds / 20)
                 self.progress(f"{self.elapsed:.0f} s, {self.steps:,} cases, {len(self.triage.faults)} findings")
 
-    def _turns(self) -> Iterator[Turn | None]:
-        while self.schedule.queue and not self.out_of_time and not self.done:
-            yield self.schedule.next()
+    def _catch_up(self, turns: Iterator[Turn | None], until: float) -> None:
         self.catching_up = True
-        started = self.elapsed
-        for turn in self._catch_up():
-            if self.done or (self.triage.faults and self.elapsed > started + self.settings.shrink_seconds):
-                return
-            yield turn
+        self._work(map(self._take_turn, turns), until)
+        self.catching_up = False
 
-    def _catch_up(self) -> Iterator[Turn | None]:
-        """However slow the backend, every property and feature gets a case. Weight 0 may harm it, and comes last."""
-        for each in self.properties:
-            if each.weight:
-                yield from self._first_case_for(each)
-        yield from self._first_cases_for_features()
-        for each in self.properties:
-            if not each.weight:
-                yield from self._first_case_for(each)
+    def _open_turns(self) -> Iterator[Turn | None]:
+        while self.schedule.queue and not self.out_of_time:
+            yield self.schedule.next()
 
-    def _first_case_for(self, chosen: Property) -> Iterator[Turn | None]:
-        tally, fruitless = self.tallies[chosen.name], 0
-        for _ in range(CATCH_UP_TRIES):
-            if tally.checked or tally.failed or tally.known > 4:
-                return
-            turn = self.schedule.small_turn(chosen)
-            fruitless = 0 if turn else fruitless + 1
-            if fruitless == MOST_FRUITLESS:
+    def _turns_until_one_passes(self) -> Iterator[Turn | None]:
+        """The open search learns what a picky backend takes, and the plan then starts from that."""
+        while self.plan.own and not self.plan.obligations.passed and self.schedule.taken < MOST_TO_FIND_A_WAY:
+            yield self.schedule.next()
+
+    def _first_turns_of(self, properties: Iterable[Property], harmful: bool = False) -> Iterator[Turn | None]:
+        for each in properties:
+            if harmful == (not each.weight):
+                yield from turns_for_property(each, self.tallies[each.name], self.schedule)
+
+    def _last_turns(self) -> Iterator[Turn | None]:
+        """A property of weight 0 may harm the backend, so it comes after all else that there is time for."""
+        self.features.explain(self._triggers_so_far())
+        features = turns_for_features(self.features, self.schedule, lambda: bool(self.triage.faults))
+        for turn in itertools.chain(features, self._first_turns_of(self.properties)):
+            if self.elapsed >= self.budget.limit:
                 break
             yield turn
-        if not tally.model_dump(include=COUNTS, exclude_defaults=True):
-            tally.unsupported = "no case inside the backend's limits fits it"
-
-    def _first_cases_for_features(self) -> Iterator[Turn | None]:
-        self.features.explain(self._triggers_so_far())
-        for feature in list(self.features.unproven):
-            most_calls = feature.calls_taken + FEATURE_CALLS
-            for draw in range(FEATURE_DRAWS):
-                if feature.passed or feature.calls_taken >= most_calls or self.triage.faults:
-                    break
-                chosen = feature.checked_by[draw % len(feature.checked_by)]
-                turn = self.schedule.small_turn(chosen, feature.used_when)
-                if turn is None and not feature.tries:
-                    feature.has_no_case = True
-                    break
-                yield turn
+        yield from self._first_turns_of(self.properties, harmful=True)
 
     def _triggers_so_far(self) -> Iterator[Trigger]:
         for triage in self.triages:
             yield from (entry.when for entry in triage.entries if entry.avoid or triage.hits[entry.id])
             yield from (trigger for fault in triage.faults for trigger in fault.triggers)
 
-    def _take_turn(self, turn: Turn) -> None:
+    def _take_turn(self, turn: Turn | None) -> None:
+        if turn is None:
+            return
         self.turn, returned = turn, self.subject.returned
         trial = self.take(turn.step, turn)
+        self.turn = None
         if trial is None or not turn.teaches:
             return
         broke = trial.failure is not None and trial.failure.claim is None
@@ -210,6 +235,7 @@ class Search:
             tally.checked += 1
             self.peak = max(self.peak, trial.peak)
             self.reached.update(self.subject.kind.parts_of(step.case))
+            self.plan.obligations.record_pass(step, any(each.has_gradients for each in trial.results))
         else:
             count(tally.declined if trial.status == "declined" else tally.unchecked, trial.reason)
 
@@ -219,9 +245,13 @@ class Search:
 
     def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
         seen_at = self.elapsed
+        for entry in [entry for entry in self.unwitnessed if entry.suspects(step, failure)]:
+            self._check_witness(entry)
         verdict = self.triage.settle(step, failure)
         if isinstance(verdict.culprit, Fault):
             tally.failed += 1
+            if control := verdict.passed_control:
+                self.plan.obligations.record_pass(control, self.subject.differentiable)
             if not verdict.culprit.seconds_to_find:
                 verdict.culprit.seconds_to_find = seen_at
                 self._announce(verdict.culprit)
@@ -230,6 +260,7 @@ class Search:
         if control := verdict.passed_control:
             tally.checked += control.property is step.property
             self.features.record_pass(control.case)
+            self.plan.obligations.record_pass(control, self.subject.differentiable)
 
     def _announce(self, fault: Fault) -> None:
         started = time.monotonic()
@@ -245,18 +276,22 @@ class Search:
         elif failure.symptom != "error":  # an error was met again on the plain call, and is settled
             self.failed(tally, step, failure)
 
-    def _check_witnesses(self) -> None:
-        for entry in self.entries:
-            step = entry.witness_step(self.properties, self.subject.spec)
-            if step is None or not fires(entry.when, step.case):
-                continue
-            trial = self.subject.attempt(step)
-            if trial.failure:
-                self.triage.settle(step, trial.failure)
-            elif trial.status == "passed":
-                self.stale.add(entry.id)
-            if entry.avoid:
-                self.subject.restart()
+    def _check_witness(self, entry: Entry) -> None:
+        self.unwitnessed = [each for each in self.unwitnessed if each is not entry]
+        step = entry.witness_step(self.properties, self.subject.spec)
+        if step is None or not fires(entry.when, step.case):
+            return
+        trial = self.subject.attempt(step)
+        if trial.failure:
+            self.triage.settle(step, trial.failure)
+        elif trial.status == "passed":
+            self.stale.add(entry.id)
+        if entry.avoid:
+            self.subject.restart()
+
+    def _strength(self) -> Strength:
+        limit = self.settings.time_limit or (None if self.has_every_property else "a choice of properties")
+        return self.plan.obligations.strength(self.plan.is_repaired, limit)
 
     def problem(self) -> str | None:
         """Why too little was checked for a pass, though some cases passed."""
@@ -266,7 +301,12 @@ class Search:
                 "Raise the timeout, or declare the backend's largest sizes with @attncheck.backend."
             )
         self.features.explain(self._triggers_so_far())
-        return self.features.problem()
+        problem = self.features.problem(was_cut_short=self.elapsed >= self.budget.limit)
+        if problem or not self.follows_plan:
+            return problem
+        return self.plan.obligations.declined_too_much() or (
+            self._strength().shortfall() if self.plan.shard_count == 1 else None
+        )
 
     def summary(self) -> Run:
         subject, hits = self.subject, self.triage.hits
@@ -286,6 +326,7 @@ class Search:
                 if hits[entry.id] or entry.id in self.stale
             ],
             coverage=self._coverage(),
+            strength=self._strength(),
             remarks=self.features.remarks() + ([KILLED.format(subject.killed)] if subject.killed else []),
         )
 

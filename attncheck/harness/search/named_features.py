@@ -10,6 +10,8 @@ from attncheck.harness.data.spec import BaseSpec
 from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.trial import BaseTrial, Property, reference
 
+FAIR_TRIES = 8  # fewer may all have been declined for something else
+
 
 @dataclass
 class NamedFeature:
@@ -66,11 +68,13 @@ class NamedFeatures:
         left_out = [each.name for each in self.unproven if each.has_no_case and each.field not in self.spec.missing]
         return [f"never passed, since no case inside its limits has it: {', '.join(left_out)}"] if left_out else []
 
-    def problem(self) -> str | None:
+    def problem(self, was_cut_short: bool) -> str | None:
         parts = []
         for feature in self.unproven:
             if feature.field in self.spec.missing:
                 parts.append(f"{feature.name} (it is passed only with keywords that the backend lacks)")
+            elif was_cut_short and feature.tries < FAIR_TRIES:
+                continue
             elif feature.reasons:
                 parts.append(f"{feature.name} ({feature.reasons[0]})")
             elif feature.tries:

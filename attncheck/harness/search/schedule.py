@@ -19,11 +19,14 @@ from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.spec import BaseSpec
 from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.data.workload import Workload
+from attncheck.harness.planner import Planner
+from attncheck.harness.search.covering import Covering, drawn
 from attncheck.harness.sweep import Choices, draw_from
-from attncheck.harness.trial import Property, Step
+from attncheck.harness.trial import Property, Step, reference
 from attncheck.harness.worker.pace import growth, work_of, work_up_to_twice
 
 FIRST_SMALL = 60  # turns, in which every property meets a small case
+PATH_EVERY = 2  # turns, one is for a deep path
 SMALL, ANY_COST = 1500, 1e9
 DRAWS = 30  # for one turn, before its property is passed over this time
 PICKY = 0.6  # a backend that refuses more than this share gets cases like those that it took
@@ -57,6 +60,10 @@ def cases_for(
     return adapted if adapted and fires(needs, adapted) else None
 
 
+def _untaught(chosen: Property, case: BaseCase | None) -> Turn | None:
+    return Turn(Step(chosen, case), False, False, {}, False, False) if case else None
+
+
 @st.composite
 def _turns(draw: Draw, *arguments: Any) -> tuple[BaseCase | None, bool, bool]:
     return cases_for(draw, *arguments), draw(chance("explores", 1 / 4)), draw(chance("takes long", 1 / 32))
@@ -64,9 +71,18 @@ def _turns(draw: Draw, *arguments: Any) -> tuple[BaseCase | None, bool, bool]:
 
 class Schedule:
     def __init__(
-        self, properties: Sequence[Property], spec: BaseSpec, seed: str, workload: Workload | None = None
+        self,
+        properties: Sequence[Property],
+        spec: BaseSpec,
+        seed: str,
+        workload: Workload | None = None,
+        planner: Planner | None = None,
     ) -> None:
-        self.spec, self.seed, self.workload = spec, seed, workload
+        self.spec, self.seed, self.workload, self.planner = spec, seed, workload, planner
+        self.reusable: Sequence[BaseCase] = ()  # if there are any, the turns keep to their shapes
+        self.paths: Covering | None = None
+        if planner and planner.paths and reference in properties:
+            self.paths = Covering(planner, planner.paths, f"{seed} paths")
         self.queue = [(0.0, index, each) for index, each in enumerate(properties)]
         self.taken = 0
         self._fruitless: Counter[Property] = Counter()  # turns in a row that gave no case
@@ -80,9 +96,14 @@ class Schedule:
 
     def next(self) -> Turn | None:
         """Properties take turns in proportion to their weights."""
-        due, index, chosen = heapq.heappop(self.queue)
         self.taken += 1
-        turn = self._turn(str(self.taken), chosen, {}, is_small=self.taken <= FIRST_SMALL)
+        if self.paths and not self.reusable and self.taken > FIRST_SMALL and self.taken % PATH_EVERY == 0:
+            return _untaught(reference, self.paths.next_case())
+        due, index, chosen = heapq.heappop(self.queue)
+        if self.reusable:
+            turn = self._on_a_used_shape(str(self.taken), chosen)
+        else:
+            turn = self._turn(str(self.taken), chosen, {}, is_small=self.taken <= FIRST_SMALL)
         self._fruitless[chosen] = 0 if turn else self._fruitless[chosen] + 1
         # One that the limits leave no case costs many draws each time, so it comes ever more seldom.
         heapq.heappush(self.queue, (due + 2.0 ** min(self._fruitless[chosen], 30) / chosen.weight, index, chosen))
@@ -113,6 +134,19 @@ class Schedule:
                 return Turn(Step(chosen, case), explores, may_take_long, choices, bool(like), self._teaches(case))
         return None
 
+    def _on_a_used_shape(self, name: str, chosen: Property) -> Turn | None:
+        rng, compiled_for = random.Random(f"{self.seed} {name}"), self.spec.kind.compiled_for
+        takers = [case for case in self.reusable if chosen.may_take(case)] if chosen.keeps_shape else []
+        for used in rng.sample(takers, len(takers)):
+            case = drawn(self._draw_other_values, chosen, used, rng=rng)
+            if case and compiled_for(case) == compiled_for(used):
+                return _untaught(chosen, case)
+        return None
+
+    def _draw_other_values(self, draw: Draw, chosen: Property, used: BaseCase) -> BaseCase | None:
+        assert self.planner
+        return chosen.adapt(self.planner.draw_values(draw, used), self.spec)
+
     def _strategy(self, chosen: Property, needs: Trigger, is_small: bool) -> st.SearchStrategy[Any]:
         key = (chosen, repr(needs), is_small)
         if key not in self._strategies:
@@ -129,4 +163,4 @@ class Schedule:
         return {label: choice for label, choice in rng.choice(self._accepted).items() if rng.random() < KEPT_CHOICES}
 
     def _teaches(self, case: BaseCase) -> bool:
-        return self.spec.compiles or not self._accepted or growth(self._teaching_work, work_of(case)) == 1
+        return not self._accepted or growth(self._teaching_work, work_of(case)) == 1

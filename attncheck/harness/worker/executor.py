@@ -10,6 +10,7 @@ import inspect
 import os
 import platform
 import re
+import resource
 import sys
 import time
 import warnings
@@ -52,6 +53,7 @@ class Executor:
         except Exception as error:
             raise UsageError(f"{name} cannot start: {one_line(error)}. {self.spec.hint}") from None
         self.earlier: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.bytes_at_start = _peak_bytes()
 
     def describe(self) -> dict[str, Any]:
         """The facts that a Subject is made from."""
@@ -124,6 +126,7 @@ class Executor:
             torch.cuda.empty_cache()
             result.free_device_bytes = torch.cuda.mem_get_info(self.device)[0]
         result.seconds = time.perf_counter() - started
+        result.grown_bytes = _peak_bytes() - self.bytes_at_start
         if result.status == "ok":
             result.mutated = [
                 name
@@ -218,6 +221,10 @@ class Executor:
         names = {event.name() for event in profile.kineto_results.events()}
         names = {name for name in names if KERNEL_NAME.search(name) and "backward" not in name.lower()}
         result.kernels = sorted(names - {"aten::scaled_dot_product_attention"})
+
+
+def _peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _imported(target: str) -> Any:

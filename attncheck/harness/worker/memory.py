@@ -16,11 +16,11 @@ CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 def could_not_have_fitted(case: BaseCase, result: Result, worker: int) -> bool:
     """`worker` is the id of a process like the one that ran out of memory."""
     needed = WORKSPACE + case.kind.generous_bytes(case)
-    free = _free_host_bytes(worker) if result.free_device_bytes is None else result.free_device_bytes
+    free = free_host_bytes(worker) if result.free_device_bytes is None else result.free_device_bytes
     return needed > free and result.requested_bytes <= needed
 
 
-def _free_host_bytes(worker: int) -> int:
+def free_host_bytes(worker: int) -> int:
     used = psutil.Process(worker).memory_info()
     limits = [psutil.virtual_memory().available]
     for path in CONTAINER_LIMITS:

@@ -20,6 +20,13 @@ from attncheck.harness.worker.forkserver import send
 
 LOAD_SECONDS = 600.0
 MOST_GROWTH = 300 * 2**20  # bytes
+REUSED_BYTES = 31 * 2**20  # blocks up to this size, since mapping fresh memory takes a third of a large call's time
+WORKER_SETTINGS = {
+    "OMP_WAIT_POLICY": "PASSIVE",  # threads that spin between calls would starve the reference
+    "KMP_BLOCKTIME": "0",
+    "MALLOC_MMAP_THRESHOLD_": str(REUSED_BYTES),
+    "MALLOC_TRIM_THRESHOLD_": str(4 * REUSED_BYTES),
+}
 
 # Hands over the attncheck folder alone: its parent folder may hold another torch.
 BOOTSTRAP = """
@@ -114,8 +121,7 @@ class Worker:
                 stderr=self.log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
-                # Threads that spin between calls would starve the reference.
-                env={"OMP_WAIT_POLICY": "PASSIVE", "KMP_BLOCKTIME": "0", **os.environ},
+                env=WORKER_SETTINGS | os.environ,
             )
         except OSError as error:
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None

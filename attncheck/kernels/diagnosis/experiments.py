@@ -29,13 +29,13 @@ def smaller(case: Case, name: str, size: int) -> list[Case]:
         return []
     alone = case.edit(**{name: size})
     if name == "batch":  # the rows that matter may be the last ones
-        return [alone, alone.edit(**{field: numbers[-size:] for field, numbers in _per_row(case).items()})]
+        return [alone, alone.edit(**{field: numbers[-size:] for field, numbers in per_row(case).items()})]
     if name == "group" and size == 1:
         return [alone, case.edit(kv_heads=case.q_heads, group=1)]
     return list(_with_fewer_keys(case, size)) if name == "kv_len" else [alone]
 
 
-def _per_row(case: Case) -> dict[str, tuple[int, ...]]:
+def per_row(case: Case) -> dict[str, tuple[int, ...]]:
     return {each.field: getattr(case, each.field) for each in FEATURES if each.per_row and case.has(each.field)}
 
 
@@ -44,8 +44,8 @@ def _with_fewer_keys(case: Case, keys: int) -> Iterator[Case]:
     yield alone
     cut = case.kv_len - keys
     yield alone.edit(q_len=max(1, case.q_len - cut))
-    if per_row := _per_row(case):  # as if the keys were cut from the start
-        yield alone.edit(**{name: tuple(max(0, n - cut) for n in numbers) for name, numbers in per_row.items()})
+    if of_rows := per_row(case):  # as if the keys were cut from the start
+        yield alone.edit(**{name: tuple(max(0, n - cut) for n in numbers) for name, numbers in of_rows.items()})
     if keys > 5 and case.logits in MILD_LOGITS:  # a lone key in a new tile seldom matters by luck
         yield alone.edit(logits="last_wins")
     if case.kv_lens:

@@ -14,6 +14,7 @@ from attncheck.kernels.call import GRADIENTS, Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.diagnosis.backward_rivals import gradient_fits
+from attncheck.kernels.diagnosis.experiments import per_row
 from attncheck.kernels.diagnosis.rivals import IN_GENERAL, rivals
 from attncheck.kernels.diagnosis.traits import MILD_LOGITS
 from attncheck.kernels.features import FEATURES
@@ -21,6 +22,7 @@ from attncheck.kernels.features.definition import Rival
 from attncheck.kernels.features.positions import moved_window
 from attncheck.kernels.oracle.expected import Range, expect
 from attncheck.kernels.oracle.problem import unfold
+from attncheck.kernels.pieces import is_too_large_for_one_piece
 
 LEAST_FAILING_PROBES = 3
 MORE_QUERIES_AND_KEYS = [(0, 0), (3, 3), (2, 6), (0, 5), (6, 1), (0, 32), (64, 64)]
@@ -141,7 +143,7 @@ def _is_telling(failure: Failure) -> bool:
 
 def _is_explicable(failure: Failure) -> bool:
     claim = failure.claim
-    if claim is None or claim.says:
+    if claim is None or claim.says or is_too_large_for_one_piece(cast(Call, failure.calls[-1])):
         return False
     return claim.output in ("out", "lse") or (claim.output in GRADIENTS and failure.result.differentiable)
 
@@ -149,7 +151,7 @@ def _is_explicable(failure: Failure) -> bool:
 def _fitting(call: BaseCall, result: Result, spec: Spec, output: str, among: Collection[str] | None = None) -> Rivals:
     """The rivals that reproduce every element of a result's output and LSE, or of one gradient."""
     assert isinstance(call, Call)
-    if (among is not None and not among) or output not in result.arrays:
+    if (among is not None and not among) or output not in result.arrays or is_too_large_for_one_piece(call):
         return {}
     with np.errstate(all="ignore"):
         if output in GRADIENTS:
@@ -190,6 +192,8 @@ def _cases_near(case: Case) -> Iterator[Case]:
         yield longer
         if longer.window and None in longer.window and index == 3:  # an open side hides where the window lies
             yield longer.edit(window=tuple(1 if side is None else side for side in longer.window))
+        if index == 2:  # the smallest case has its fullest row first, and so looks as if the others were ignored
+            yield longer.edit(**{name: numbers[::-1] for name, numbers in per_row(longer).items()})
         if case.scores < 2**14 and index < 5:
             yield _wider(longer, index)
     if 8 < case.kv_len < 2**14 and not (case.kv_lens or case.sequences):  # a second and a third tile

@@ -11,6 +11,7 @@ from attncheck.kernels.numbers.values import one_hot
 from attncheck.kernels.oracle.expected import expect
 
 ROWS, COLUMNS = 12, 16
+MOST_SCORES = 2**22  # for the weights to be read out
 
 
 def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
@@ -24,7 +25,12 @@ def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
     rows = _around(i, ratio.shape[2], ROWS)
     columns = _around(j, ratio.shape[3], COLUMNS)
     grids = [_grid("error over bound", f"{claim.output}[{b}, {h}]", ratio[b, h], rows, columns)]
-    if claim.output == "out" and not call.case.uses_cache and "dropout_p" not in call:
+    if (
+        claim.output == "out"
+        and not call.case.uses_cache
+        and "dropout_p" not in call
+        and call.case.scores <= MOST_SCORES
+    ):
         call = Call(call.case.without("grads"), call.changed(dout=None).tensors, call.options, np.array(rows))
         expected = np.zeros((rows.stop, call.case.kv_len))
         expected[rows] = expect(call, subject.spec).weights[b, h]
@@ -41,8 +47,6 @@ def grids_of(subject: Subject, failure: Failure) -> list[Grid]:
 
 def _observed_weights(subject: Subject, call: Call, keys: range) -> Array | None:
     """Reads the backend's own weights out through a one-hot V, a few keys at a time."""
-    if call.case.scores > 2**22:
-        return None
     width = call["v"].shape[3]
     observed = np.zeros((*call["q"].shape[:3], keys.stop + width))
     for start in keys[::width]:

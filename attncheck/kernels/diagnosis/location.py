@@ -8,6 +8,7 @@ from attncheck.kernels.call import GRADIENTS, Call
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.oracle.problem import unfold
 from attncheck.kernels.oracle.reference import forward
+from attncheck.kernels.pieces import is_too_large_for_one_piece
 
 OUTPUTS = {"out": "the output", "lse": "the LSE", "k": "the key cache", "v": "the value cache"}
 ROWS: dict[str, str] = {
@@ -30,7 +31,7 @@ def locate_error(failure: Failure, spec: Spec) -> Location:
     name = OUTPUTS.get(claim.output, claim.output)
     wrong = excess(failure.got, claim.expected, claim.allowed) > 1
     what = f"{name} is {'NaN or infinite' if failure.symptom == 'nan' else 'wrong'}"
-    if claim.output in ("out", "lse", "dq") and call.rows is None:
+    if claim.output in ("out", "lse", "dq") and call.rows is None and not is_too_large_for_one_piece(call):
         rows = _kind_of_rows(wrong, call, spec)
         if rows:
             return Location(f"{what} on {ROWS[rows]}", rows)

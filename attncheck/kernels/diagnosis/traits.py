@@ -6,7 +6,7 @@ from attncheck.harness.data.trigger import Trigger, holds
 from attncheck.kernels.case import LAYOUT_FIELDS, Case
 from attncheck.kernels.contract import Spec
 
-MILD_LOGITS = ("normal", "zero", "integers", "needle", "last_wins")
+MILD_LOGITS = ("normal", "zero", "integers", "sparse", "needle", "last_wins")
 # Traits that often only give a fault room to show.
 CIRCUMSTANCES = {"batch", "heads", "q_len", "kv_len", "lengths_differ", "empty_rows", "empty_sequence"}
 

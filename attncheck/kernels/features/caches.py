@@ -106,6 +106,10 @@ ROTARY = KernelFeature(
 ROTARY_PARTIAL = KernelFeature("rotary_partial", often=2, needs=("rotary",))
 
 
+# Engines keep each token's scale in a view of its cache.
+SCALE_LAYOUTS = ("guarded", "transposed", "heads_first", "longer_buffer", "wider_buffer", "more_heads", "odd_rows")
+
+
 def _quantised(call: Call, dense: Call, rng: Generator) -> Call:
     case, used, tensors = call.case, used_slots(dense), {}
     assert case.storage
@@ -113,9 +117,12 @@ def _quantised(call: Call, dense: Call, rng: Generator) -> Call:
         largest = np.abs(dense[name]).max(3 if case.scale_shape == "token" else (0, 2, 3), keepdims=True)
         steps = largest / 100 * rng.uniform(1, 3, largest.shape) + 2.0**-12
         scales = np.where(used, steps, filler(case, "float32")) if case.scale_shape == "token" else steps.ravel()
-        tensors[f"{name}_scale"] = Tensor(rounded(scales, "float32"), "float32")
+        layout = dense.tensors[name].layout
+        follows_the_cache = case.scale_shape == "token" and layout in SCALE_LAYOUTS
+        scale_layout = layout if follows_the_cache else "contiguous"
+        tensors[f"{name}_scale"] = Tensor(rounded(scales, "float32"), "float32", scale_layout)
         stored = np.where(used, np.rint(dense[name] / steps), filler(case, case.storage))
-        tensors[name] = Tensor(rounded(stored, case.storage), case.storage, dense.tensors[name].layout)
+        tensors[name] = Tensor(rounded(stored, case.storage), case.storage, layout)
     return _with(call, tensors)
 
 
@@ -258,14 +265,16 @@ PAGE_SIZE = KernelFeature(
     can_be_ignored=False,
     rivals=_page_rivals,
 )
-SHARED_PREFIX = KernelFeature("shared_prefix", often=2, needs=("page_size",))
+SHARED_PREFIX = KernelFeature("shared_prefix", in_values=True, often=2, needs=("page_size",))
 
 
 def _may_hold_nan(draft: Draft, spec: Spec) -> bool:
     return spec.nan_safe_cache or Case.has_cache(draft)
 
 
-NAN_SLOTS = KernelFeature("nan_slots", often=4, fit=_may_hold_nan, needs=("kv_lens",), words="with NaN in unused slots")
+NAN_SLOTS = KernelFeature(
+    "nan_slots", in_values=True, often=4, fit=_may_hold_nan, needs=("kv_lens",), words="with NaN in unused slots"
+)
 
 STEPS = KernelFeature(
     "steps",

@@ -58,6 +58,7 @@ class KernelFeature(Feature):
     often: float = 1.0  # how often it is on, as a multiple of the case's density of features
     share: float | None = None  # or the share of cases that have it, whatever their density
     draw: Callable[[Draw, Case, Spec], dict[str, Any]] | None = None  # its fields, if they depend on the sizes
+    draw_to_matter: Callable[[Draw, Case, Spec], dict[str, Any]] | None = None  # for the plan, if `draw` often does not
 
     # Fitting, in this order
     brings: tuple[str, ...] = ()  # features that it switches on, and that a backend must have too
@@ -71,6 +72,7 @@ class KernelFeature(Feature):
     needs: tuple[str, ...] = ()  # it means nothing unless one of these is on
 
     # Building. An option that is named like the field needs none of this
+    sets_shapes: bool = False  # its value decides the shapes of tensors, and not only what one holds
     build: Callable[[Call, Spec, Generator], Tensors] | None = None  # given the call so far
     pattern: Pattern | None = None
     store: Callable[[Call, Call, Generator], Call] | None = None  # given the call so far, and the one before storing
@@ -86,6 +88,10 @@ class KernelFeature(Feature):
     widened: Callable[[Case, int, int], Any] | None = None  # its value in a case with so many more queries and keys
     rivals: Callable[[Call, Spec, Problem], Iterable[Rival]] | None = None
     can_be_ignored: bool = True  # leaving its keyword out gives a rival
+
+    @property
+    def changes_only_values(self) -> bool:
+        return super().changes_only_values or bool((self.build or self.pattern) and not self.sets_shapes)
 
     def probability(self, density: float) -> float:
         return self.share or min(0.9, density * self.often)

@@ -21,7 +21,7 @@ V_DIM = KernelFeature(
 # The relative limit of an approximate backend is stated for data of ordinary range.
 LOGITS = KernelFeature(
     "logits",
-    values=evenly(get_args(Logits)[1:-1], zero=2, needle=2),  # the last is a needle's simplest form
+    values=evenly(get_args(Logits)[1:-1], zero=2, needle=2, sparse=2),  # the last is a needle's simplest form
     is_recipe=True,
     often=1.4,
     allowed=lambda spec: ("normal", "zero") if spec.approximate else None,
@@ -30,6 +30,7 @@ LOGITS = KernelFeature(
 )
 OFFSET = KernelFeature(
     "offset",
+    in_values=True,
     values={100.0: 2, -100.0: 4, -200.0: 3, 16.0: 0.5, -16.0: 0.5, -2e4: 1, 2e4: 0.3, -1e5: 1, 1e5: 0.3},
     often=1.3,
     fit=lambda draft, spec: 0.0 if spec.approximate else draft.offset,
@@ -37,10 +38,10 @@ OFFSET = KernelFeature(
     in_triggers=False,  # `extreme_scores` stands for it
 )
 # The rows without the offset keep a sharp bound.
-OFFSET_ALTERNATES = KernelFeature("offset_alternates", share=0.75, needs=("offset",), in_triggers=False)
+OFFSET_ALTERNATES = KernelFeature("offset_alternates", in_values=True, share=0.75, needs=("offset",), in_triggers=False)
 VALUES = KernelFeature(
     "values",
-    values=evenly(get_args(Values)[1:], one_hot=3),
+    values=evenly(get_args(Values)[1:], one_hot=3, bands=2),
     is_recipe=True,
     allowed=lambda spec: ("normal", "one_hot", "ones") if spec.approximate else None,
     simplest=("index", "one_hot", "normal"),
@@ -54,7 +55,9 @@ ONE_HOT_AT_EDGE = KernelFeature(
     simplest=(False,),
 )
 NAN_IN = KernelFeature("nan_in", values=evenly(["k", "v"]), on_request=True, is_recipe=True)
-HUGE_HIDDEN_KEYS = KernelFeature("huge_hidden_keys", on_request=True, words="when hidden keys score about 1e5")
+HUGE_HIDDEN_KEYS = KernelFeature(
+    "huge_hidden_keys", in_values=True, on_request=True, words="when hidden keys score about 1e5"
+)
 
 
 def _layouts_of(spec: Spec) -> Sequence[str]:
@@ -65,7 +68,7 @@ def _layout_of(tensor: str, often: float = 1.0, needs: tuple[str, ...] = ()) -> 
     def fit(draft: Draft, spec: Spec) -> str:
         layout: str = getattr(draft, f"{tensor}_layout")
         is_cached = Case.has_cache(draft) or draft.nan_slots or draft.freed_slots
-        if layout == "huge_stride" and (draft.grads or is_cached):  # autograd may allocate a whole storage
+        if layout == "huge_stride" and draft.grads:  # autograd may allocate a whole storage
             return "contiguous"
         if layout in ALIASED and is_cached and tensor in ("k", "v"):  # slots that are written to cannot share memory
             return "contiguous"
@@ -93,6 +96,7 @@ DOUT_LAYOUT = _layout_of("dout", needs=("grads",))
 
 SLICED_VECTORS = KernelFeature(
     "sliced_vectors",
+    in_values=True,
     fit=lambda draft, spec: "guarded" in _layouts_of(spec),
     needs=("kv_lens", "alibi", "sinks"),
     words="when kv_lens, alibi_slopes or sinks is a slice of a longer tensor",

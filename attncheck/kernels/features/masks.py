@@ -109,6 +109,7 @@ BIAS = KernelFeature(
 )
 BIAS_HOLES = KernelFeature(
     "bias_holes",
+    in_values=True,
     values=PATTERNS,
     often=2,
     needs=("bias",),
@@ -142,6 +143,7 @@ KEY_MASK = KernelFeature(
 
 EMPTY_ROWS = KernelFeature(
     "empty_rows",
+    in_values=True,
     often=1.5,
     fit=lambda draft, spec: spec.empty_rows != "undefined",
     words="when a row has no visible key",

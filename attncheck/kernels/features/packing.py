@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from attncheck.harness.choices import Draw, weighted
+from attncheck.harness.choices import Draw, chance, weighted
 from attncheck.harness.data.call import Tensor
 from attncheck.harness.data.dtypes import rounded
 from attncheck.harness.data.layouts import conform
@@ -16,20 +16,28 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature, Rival, Tensors, ignored, int32_tensor, vector
 from attncheck.kernels.numbers import values
-from attncheck.kernels.numbers.sizes import up_to
+from attncheck.kernels.numbers.sizes import inside, up_to
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import Problem
 
 
 def _draw_sequences(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
-    indices = range(draw(weighted("sequence count", {1: 1, 2: 4, 3: 4, 5: 1})))
+    indices = range(draw(weighted("sequence count", {1: 1, 2: 4, 3: 4, 5: 1.5})))
     queries = [up_to(draw, f"queries {index}", min(case.q_len, 300)) for index in indices]
+    if len(queries) > 2 and draw(chance("first is the mean", 0.2)):  # the total then looks like that of equal ones
+        queries[-1] += -sum(queries[1:]) % (len(queries) - 1)
+        queries[0] = sum(queries[1:]) // (len(queries) - 1)
     relation = draw(weighted("key counts", {"equal": 3, "equal_in_total": 1, "free": 5}))
     if relation == "free":
         keys = [up_to(draw, f"keys {index}", min(case.kv_len, 300)) for index in indices]
     else:
         keys = queries if relation == "equal" else queries[::-1]
     return {"sequences": tuple(zip(queries, keys, strict=True))}
+
+
+def _draw_beside_a_full_sequence(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    first, *others = _draw_sequences(draw, case, spec)["sequences"]
+    return {"sequences": (first, (case.q_len, case.kv_len), *others[:2])}
 
 
 def _packed(call: Call, spec: Spec, rng: Generator) -> Tensors:
@@ -72,7 +80,9 @@ SEQUENCES = KernelFeature(
     extra_keywords={"cu_seqlens_k": {"sequences": True, "lengths_differ": True}},
     often=0,  # it is drawn as a family of cases
     draw=_draw_sequences,
+    draw_to_matter=_draw_beside_a_full_sequence,
     plainest=lambda draft: ((draft.q_len, draft.kv_len),),
+    sets_shapes=True,
     build=_packed,
     read=_read_sequences,
     instead=_each_sequence_alone,
@@ -87,7 +97,13 @@ SEQUENCES = KernelFeature(
 
 
 def _draw_kv_lens(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
-    return {"kv_lens": tuple(up_to(draw, f"kv_lens {row}", case.kv_len) for row in range(min(case.batch, 4)))}
+    """More rows repeat these. Five, so that an index that wraps at a power of two reads another length."""
+    return {"kv_lens": tuple(up_to(draw, f"kv_lens {row}", case.kv_len) for row in range(min(case.batch, 5)))}
+
+
+def _draw_first_row_nearly_full(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    others = _draw_kv_lens(draw, case, spec)["kv_lens"][1:]
+    return {"kv_lens": (case.kv_len - inside(draw, "unused", case.kv_len // 3), *others)}
 
 
 def _padded(call: Call, spec: Spec, rng: Generator) -> Tensors:
@@ -139,6 +155,7 @@ KV_LENS = KernelFeature(
     hides_keys=True,
     often=1.2,
     draw=_draw_kv_lens,
+    draw_to_matter=_draw_first_row_nearly_full,
     plainest=lambda draft: (draft.kv_len,),
     never_with=("sequences",),
     per_row=True,
@@ -165,6 +182,12 @@ def _draw_ragged(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
         kv_lens.append(max(q_lens[-1], up_to(draw, f"kv_lens {row}", case.kv_len)))
     sizes = {"batch": count, "q_len": max(1, *q_lens), "kv_len": max(case.kv_len, *kv_lens)}
     return {**sizes, "q_lens": tuple(q_lens), "kv_lens": tuple(kv_lens)}
+
+
+def _draw_beside_a_full_row(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+    fields = _draw_ragged(draw, case, spec)
+    q_lens, kv_lens = (*fields["q_lens"][:3], min(case.q_len, case.kv_len)), (*fields["kv_lens"][:3], case.kv_len)
+    return {"batch": len(q_lens), "q_len": max(q_lens), "kv_len": max(kv_lens), "q_lens": q_lens, "kv_lens": kv_lens}
 
 
 def _ragged(call: Call, spec: Spec, rng: Generator) -> Tensors:
@@ -200,10 +223,12 @@ Q_LENS = KernelFeature(
     over_last_keys=True,
     share=0.4,
     draw=_draw_ragged,
+    draw_to_matter=_draw_beside_a_full_row,
     brings=("kv_lens", "page_size"),
     plainest=lambda draft: (draft.q_len,),
     never_with=("sequences",),
     per_row=True,
+    sets_shapes=True,
     build=_ragged,
     read=_read_q_lens,
     least=0,

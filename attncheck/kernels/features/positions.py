@@ -17,7 +17,7 @@ from attncheck.kernels.call import Call
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import Draft, KernelFeature, Reach, Rival, Tensors, int32_tensor, inverted
-from attncheck.kernels.numbers.sizes import distance, up_to
+from attncheck.kernels.numbers.sizes import distance, inside, up_to
 from attncheck.kernels.oracle.geometry import locate
 from attncheck.kernels.oracle.problem import Problem, unfold
 
@@ -44,10 +44,12 @@ CAUSAL = KernelFeature(
 )
 
 
-def _draw_window(draw: Draw, case: Case, spec: Spec) -> dict[str, Any]:
+def _draw_window(draw: Draw, case: Case, spec: Spec, hides_keys: bool = False) -> dict[str, Any]:
     def side(name: str) -> int:
         if draw(chance(f"wide {name}", 0.06)):  # as models have, on a short prompt
             return int(draw(one_of(f"wide {name}", (2**8, 2**12, 2**15, 2**16, 2**17))))
+        if hides_keys:
+            return 0 if draw(chance(f"no {name}", 0.1)) else inside(draw, name, case.kv_len)
         return distance(draw, name, max(case.q_len, case.kv_len))
 
     has_one_size = spec.one_sided_window or spec.symmetric_window
@@ -127,6 +129,7 @@ WINDOW = KernelFeature(
     reach=lambda window: window,
     of_the_model=True,
     draw=_draw_window,
+    draw_to_matter=lambda draw, case, spec: _draw_window(draw, case, spec, hides_keys=True),
     plainest=lambda draft: (1, 1),
     fit=_fit_window,
     presented=_counted_as_declared,
@@ -158,6 +161,7 @@ CHUNK = KernelFeature(
     of_the_model=True,
     often=0.7,
     draw=lambda draw, case, spec: {"chunk": max(1, distance(draw, "chunk", case.kv_len))},
+    draw_to_matter=lambda draw, case, spec: {"chunk": max(1, inside(draw, "chunk", case.kv_len))},
     plainest=lambda draft: 2,
     fit=lambda draft, spec: max(1, draft.chunk),
     least=1,

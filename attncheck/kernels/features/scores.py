@@ -118,7 +118,12 @@ SINKS = KernelFeature(
     simplest=("normal",),
 )
 FAR_SINKS = KernelFeature(
-    "far_sinks", share=0.5, fit=lambda draft, spec: draft.sinks == "high", needs=("sinks",), in_triggers=False
+    "far_sinks",
+    in_values=True,
+    share=0.5,
+    fit=lambda draft, spec: draft.sinks == "high",
+    needs=("sinks",),
+    in_triggers=False,
 )
 
 

@@ -47,7 +47,7 @@ GRADS = KernelFeature(
     words="when inputs need gradients",
 )
 FORWARD_BETWEEN = KernelFeature(
-    "forward_between", needs=("grads",), words="when another forward call comes before backward"
+    "forward_between", in_values=True, needs=("grads",), words="when another forward call comes before backward"
 )
 MODE = KernelFeature(
     "mode",
@@ -68,6 +68,7 @@ def _can_be_negated_in_place(draft: Draft) -> bool:
 
 REFILLED = KernelFeature(
     "refilled",
+    in_values=True,
     often=0.15,
     fit_to_sizes=_can_be_negated_in_place,
     words="when the same tensors come again with new values",

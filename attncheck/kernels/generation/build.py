@@ -19,6 +19,7 @@ from attncheck.kernels.numbers import patterns, values
 from attncheck.kernels.oracle.geometry import locate
 
 ALL_ROWS_UP_TO = 2**16  # scores; past it the reference judges a sample of the queries
+MOST_SAMPLED = 2**20  # scores
 
 
 def build(case: Case, spec: Spec, overflow: bool = False) -> Call:
@@ -71,13 +72,20 @@ def _laid_out(array: Array, case: Case, layout: Layout) -> Tensor:
 
 
 def _sampled_rows(case: Case, rng: Generator) -> Array | None:
+    """One in each run of queries, which up to production sizes is no longer than a tile; and some edges."""
     queries = case.q_rows[2]
-    count = max(8, ALL_ROWS_UP_TO * queries // case.scores)
+    scores = case.scores if case.scores <= 4 * MOST_SAMPLED else max(ALL_ROWS_UP_TO, case.own_scores)
+    judged_scores = min(max(ALL_ROWS_UP_TO // 2, scores // 64), MOST_SAMPLED)
+    count = max(8, judged_scores * queries // scores)
     rows_share_memory = case.dout_layout in ("broadcast_length", "broadcast_all", "overlapping")
     if 2 * count > queries or "bias" in case.grads or case.dropout_p or rows_share_memory:
         return None
-    edges = [values.edge(rng, queries) for _ in range(4)]
-    return np.unique([0, queries - 1, *edges, *rng.integers(queries, size=count - 6)])
+    runs = np.linspace(0, queries, count + 1).astype(int)
+    edges = [0, queries - 1, *(values.edge(rng, queries) for _ in range(4))]
+    if case.sequences or case.q_lens:
+        ends = np.cumsum([length for length, _ in case.lengths])
+        edges += [*(ends - 1).clip(0), *ends.clip(None, queries - 1)]
+    return np.unique([*edges, *rng.integers(runs[:-1], runs[1:])])
 
 
 def _masks(call: Call, spec: Spec, makers: list[Pattern], rng: Generator) -> Tensors:

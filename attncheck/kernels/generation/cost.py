@@ -26,7 +26,13 @@ def cost(case: Case) -> float:
 
 
 def work(case: Case) -> tuple[int, ...]:
-    return case.batch * len(case.sequences or "1"), case.q_heads, case.q_len // 4, case.kv_len // 4
+    queries, keys = map(max, zip(*case.sequences, strict=True)) if case.sequences else (case.q_len, case.kv_len)
+    return case.batch * len(case.sequences or "1"), case.q_heads, queries // 4, keys // 4
+
+
+def effort(case: Case) -> float:
+    """Roughly a kernel's own work, in scores."""
+    return (case.own_scores * (1 + case.head_dim / 64) + case.elements) * (1 + 2 * bool(case.grads))
 
 
 def generous_bytes(case: Case) -> int:
@@ -38,7 +44,7 @@ def generous_bytes(case: Case) -> int:
 def affordable(draw: Draw, case: Case, spec: Spec, largest: float) -> Case:
     """Cuts sizes down until the case is affordable, sparing one of them, so that any can be extreme."""
     allowance = min(largest, draw(weighted("allowance", ALLOWANCES)))
-    if spec.compiles or _price(case, spec) <= allowance:
+    if _price(case, spec) <= allowance:
         return case
     extremes = {
         "kv_len": case.kv_len / 64,

@@ -34,7 +34,7 @@ def draw_case(draw: Draw, spec: Spec, wanted: Collection[str], fixed: Mapping[st
         variant=draw(one_of("variant", spec.variants)) if spec.variants else None,
         seed=draw(below("seed", 2**16)),
     )
-    case = case.edit(**_draw_values(draw, spec, features))
+    case = case.edit(**draw_values(draw, spec, features))
     case = _as_callers_have_it(draw, case, wanted)
     case = case.edit(**draw_sizes(draw, spec, _sizes_above_one(case, wanted), _draw_whole_tiles(draw, case)))
     case = affordable(draw, case, spec, largest)
@@ -59,6 +59,13 @@ def _draw_features(draw: Draw, spec: Spec, wanted: set[str], fixed: Mapping[str,
     ruled_out = {*spec.missing, *fixed, *(other for name in on for other in FEATURE_OF[name].never_with)}
     if family != "cache":
         ruled_out.update(CACHE_FIELDS)
+    return joined_by_chance(draw, spec, on, ruled_out, density, fixed)
+
+
+def joined_by_chance(
+    draw: Draw, spec: Spec, on: set[str], ruled_out: set[str], density: float, fixed: Collection[str] = ()
+) -> list[KernelFeature]:
+    """The features that are on, and others that go with them."""
     for feature in FEATURES:
         if feature.field in on or feature.field in ruled_out or not _can_join(feature, on, fixed):
             continue
@@ -67,7 +74,7 @@ def _draw_features(draw: Draw, spec: Spec, wanted: set[str], fixed: Mapping[str,
     return [feature for feature in FEATURES if feature.field in on]
 
 
-def _can_join(feature: KernelFeature, on: set[str], fixed: Mapping[str, Any]) -> bool:
+def _can_join(feature: KernelFeature, on: set[str], fixed: Collection[str]) -> bool:
     if feature.on_request or not feature.often or not on.isdisjoint(feature.never_with):
         return False
     return not feature.needs or any(name in on or name in fixed for name in feature.needs)
@@ -87,7 +94,7 @@ def _draw_family(draw: Draw, spec: Spec, wanted: set[str]) -> str:
     return draw(weighted("family", possible))  # type: ignore[no-any-return]
 
 
-def _draw_values(draw: Draw, spec: Spec, features: list[KernelFeature]) -> dict[str, Any]:
+def draw_values(draw: Draw, spec: Spec, features: list[KernelFeature]) -> dict[str, Any]:
     """Of the features whose values do not depend on the sizes."""
     fields = {}
     for feature in features:

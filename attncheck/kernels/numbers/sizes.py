@@ -44,9 +44,6 @@ def usual_sizes(spec: Spec) -> Usual:
 
 
 def draw_sizes(draw: Draw, spec: Spec, above_one: Collection[str], whole_tiles: bool) -> dict[str, Any]:
-    if spec.compiles:  # each new shape costs a compile
-        q_len, kv_len = draw(one_of("shape", [(5, 5), (3, 131), (129, 129)]))
-        return {"batch": 2, "kv_heads": 2, "group": 2, "q_len": q_len, "kv_len": kv_len, "head_dim": 16}
     relation = "whole_tiles" if whole_tiles else draw(weighted("relation", RELATIONS))
     if relation == "long_cache":
         above_one = {*above_one, "batch", "group"}
@@ -119,6 +116,13 @@ def distance(draw: Draw, name: str, length: int) -> int:
     if edge == "whole":
         edge = length
     return int(edge + (draw(weighted(f"{name} near", {0: 2, -1: 2, 1: 1})) if edge >= 8 else 0))
+
+
+def inside(draw: Draw, name: str, length: int) -> int:
+    """A distance that leaves a good part of `length` on either side of it, mostly at the edge of a tile."""
+    edges = {edge: weight for edge, weight in LENGTHS.items() if length <= 16 * edge <= 12 * length} or {0: 1}
+    edge: int = draw(weighted(f"{name} inside", edges))
+    return edge + (draw(weighted(f"{name} near", {0: 2, -1: 2, 1: 1})) if edge >= 8 else 0)
 
 
 def up_to(draw: Draw, name: str, length: int) -> int:

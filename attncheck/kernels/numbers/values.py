@@ -10,10 +10,13 @@ from attncheck.kernels.case import Case
 
 JUNK = 100.0
 PAST_FLOAT16 = {"tiny": 2.0**-26, "huge": 2.0**20}
+PERIOD = 32_749  # larger tensors repeat, to be quick to make; it is prime, so no stride is a multiple of it
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
 
 def normal(rng: Generator, *shape: int) -> Array:
+    if math.prod(shape) > PERIOD:
+        return np.resize(normal(rng, PERIOD), shape)
     return rng.standard_normal(shape, dtype=np.float32)
 
 
@@ -48,7 +51,11 @@ def queries_and_keys(case: Case, rng: Generator, overflow: bool) -> tuple[Array,
     scale = case.scale or case.head_dim**-0.5
     # Scores spread alike under every scale, or large scales would leave nothing sharp to check.
     gain = 2.0 ** round(-math.log2(abs(scale) * case.head_dim**0.5))
-    spread = {"normal": 1, "integers": 1, "peaked": 4, "sharp": 32, "needle": 0.25}.get(case.logits, 0)
+    spread = {"normal": 1, "integers": 1, "sparse": 2, "peaked": 4, "sharp": 32, "needle": 0.25}.get(case.logits, 0)
+    if case.logits == "sparse":
+        q = _two_channels_each(q, rng)
+    if case.logits == "sparse" and case.softcap:  # so that every other row reaches a large cap too
+        q[_every_other_row(q)] *= max(1.0, case.softcap / 8)
     q = q * np.float32(spread * min(gain, 4)) + 0.0
     if (profile := _profile(case, rng)) is not None:
         q[..., -1], k[..., -1] = math.copysign(4, scale), profile / (4 * abs(scale))
@@ -59,8 +66,20 @@ def queries_and_keys(case: Case, rng: Generator, overflow: bool) -> tuple[Array,
         root = 2.0 ** (math.log2(product) // 2)
         q[..., 0], k[..., 0] = math.copysign(root, case.offset * scale), product / root
         if case.offset_alternates:
-            q[..., 0] *= sum(np.indices(q_shape[:3], sparse=True)) % 2 == 0
+            q[..., 0] *= _every_other_row(q)
     return q, k
+
+
+def _every_other_row(q: Array) -> Array:
+    return sum(np.indices(q.shape[:3], sparse=True)) % 2 == 0
+
+
+def _two_channels_each(q: Array, rng: Generator) -> Array:
+    """A score's bound grows with its number of terms, so these stay sharp at any head dim in half precision."""
+    channels = rng.integers(q.shape[3], size=(*q.shape[:3], 2))
+    sparse = np.zeros_like(q)
+    np.put_along_axis(sparse, channels, np.take_along_axis(q, channels, 3) * (q.shape[3] / 2) ** 0.5, 3)
+    return sparse
 
 
 def _profile(case: Case, rng: Generator) -> Array | None:
@@ -84,6 +103,8 @@ def values(case: Case, rng: Generator) -> Array:
     if case.values == "one_hot":
         start = max(0, case.kv_len - case.out_dim)
         return one_hot(shape, min(start, edge(rng, case.kv_len)) if case.one_hot_at_edge else start)
+    if case.values == "bands":
+        return _bands(shape)
     if case.values == "index":
         count = np.arange(math.prod(shape[:3])).reshape(*shape[:3], 1)
         return ((count + np.arange(case.out_dim)) % 61 + 1).astype(np.float32)
@@ -98,6 +119,20 @@ def values(case: Case, rng: Generator) -> Array:
 def one_hot(shape: tuple[int, ...], start: int) -> Array:
     """With this V, column c of the output is the weight of key `start + c`."""
     return np.broadcast_to(np.eye(shape[2], shape[3], -start, dtype=np.float32), shape).copy()
+
+
+def _bands(shape: tuple[int, ...]) -> Array:
+    """Each column of the output is the weight of one run of keys, and another run in each head and batch row.
+
+    A mean of thousands of random values is lost in its bound, and this is not. The last column is a long constant sum.
+    """
+    row, head, key = np.indices(shape[:3], sparse=True)
+    width = max(1, shape[3] - 1)
+    column = (key * width // max(shape[2], width) + 3 * head + 5 * row) % width
+    v = np.zeros(shape, np.float32)
+    v[..., width:] = 16
+    v[row, head, key, column] = 1 + key % 4 / 4
+    return v
 
 
 def upstream(case: Case, rng: Generator) -> Array:

@@ -1,5 +1,6 @@
 """What rounding can do to each element of the reference. docs/bound.md derives every term."""
 
+import math
 from typing import NamedTuple
 
 from attncheck.harness.data.dtypes import FORMATS, Array
@@ -8,6 +9,7 @@ from attncheck.kernels.oracle.problem import Problem
 from attncheck.kernels.oracle.reference import Backward, Forward, library_of, row_sum, transposed
 
 LARGEST_EXPONENT = 60.0  # past it a weight is simply unknown
+BLOCK = 2**16  # elements of V, which a processor's cache holds
 
 
 class Arithmetic(NamedTuple):
@@ -46,7 +48,7 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     xp = library_of(p.q)
     product_size = p.q_size @ transposed(p.k_size)
     delta = _score_error(p, f, a, product_size)
-    sink_delta = 0.0 if p.sinks is None else (a.score_u + 4 * a.e) * (1 + abs(p.sinks) + abs(f.lse))
+    sink_delta = _sink_error(p, a, f.lse)
     # By Jensen's inequality the perturbed normaliser is at least exp(-mean_delta) of the true one.
     mean_delta = row_sum(f.weights * delta) + f.sink_weight * sink_delta
     w = _moved(f.log_weights, delta, mean_delta) * p.visible
@@ -54,33 +56,69 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     w_total = row_sum(w) + w_sink
 
     # Centring V keeps the expanded variance from cancelling.
-    v_size, high, low = abs(p.v), xp.amax(p.v, axis=-2, keepdims=True), xp.amin(p.v, axis=-2, keepdims=True)
+    high, low = xp.amax(p.v, axis=-2, keepdims=True), xp.amin(p.v, axis=-2, keepdims=True)
     centre = (high + low) / 2
-    v, out = p.v - centre, f.out - centre
-    square = w @ (v * v) + row_sum(w) * out * out
-    variance = (square - 2 * out * (w @ v)).clip(0, None) + square * 2.0**-45 + w_sink * f.out * f.out
-    del v  # as large as the cache
-    moved_size, value_size = w @ v_size, f.weights @ v_size
+    moved, moved_square, moved_size, value_size, seen = _sums_over_keys(p, f, w, centre)
+    out = f.out - centre
+    square = moved_square + row_sum(w) * out * out
+    variance = (square - 2 * out * moved).clip(0, None) + square * 2.0**-45 + w_sink * f.out * f.out
     shift = xp.minimum(xp.sqrt(w_total * variance), moved_size + w_total * abs(f.out))
     if p.sinks is not None:
         high, low = high.clip(0, None), low.clip(None, 0)
     shift = xp.minimum(shift, xp.maximum(abs(high - f.out), abs(f.out - low)))
 
     n = p.k.shape[-2]
-    roundings = 3 + a.merges + 2 * (p.sinks is not None) + min(p.input_roundings, 2)
-    relative = roundings * a.u + (8 + 2 * n + abs(f.lse)) * a.e
+    relative = _summing_error(p, a, f.lse)
     size = xp.minimum(value_size + moved_size, xp.maximum(abs(high), abs(low)))
-    seen = xp.asarray(p.visible, dtype=p.v.dtype) @ (v_size + (v_size > 0))
     out_error = shift + relative * size + a.weight_eta * seen + 2 * a.eta * (seen > 0)
     if p.v_scale is not None:
         # A kernel may round weight * v_scale, so that a weight underflows at eta / v_scale. One eta is counted above.
         extra_underflow = a.eta * (1 / p.v_scale - 1).clip(0, None)
-        out_error += xp.minimum(f.weights + w, extra_underflow) @ v_size
+        out_error += xp.minimum(f.weights + w, extra_underflow) @ abs(p.v)
 
     lse_error = xp.maximum(mean_delta, xp.log1p(w_total)) + 3 * a.u + (8 + 2 * n + 4 * abs(f.lse)) * a.e
     # Where a weight was cut off as unknown, only the largest score error still bounds the LSE.
     lse_error = xp.where(w_total > 1e20, xp.amax(delta, axis=-1, keepdims=True) + lse_error, lse_error)
     return ForwardBound(product_size, delta, w, out_error, lse_error, value_size)
+
+
+def _sums_over_keys(p: Problem, f: Forward, w: Array, centre: Array) -> list[Array]:
+    """Block by block, since each pass over a long cache would otherwise wait for memory."""
+    xp, keys = library_of(p.v), p.v.shape[-2]
+    step = max(512, BLOCK // math.prod(centre.shape))
+    sums: list[Array] = [0.0] * 5
+    for block in (slice(start, start + step) for start in range(0, keys, step)):
+        v, size, moved = p.v[..., block, :] - centre, abs(p.v[..., block, :]), w[..., block]
+        seen = xp.asarray(p.visible[..., block], dtype=v.dtype) @ (size + (size > 0))
+        terms = (moved @ v, moved @ (v * v), moved @ size, f.weights[..., block] @ size, seen)
+        sums = [total + term for total, term in zip(sums, terms, strict=True)]
+    return sums
+
+
+def equal_weights_bound(p: Problem, a: Arithmetic, total: Array, sum_of_sizes: Array) -> Array:
+    """`forward_bound` of the output where q is 0, with each key's error raised to the largest.
+
+    `total` is the softmax's denominator, and `sum_of_sizes` that of |v| over the visible keys.
+    """
+    xp = library_of(total)
+    lse = xp.log(total)
+    largest_key = xp.amax(row_sum(p.k_size), axis=-2, keepdims=True)
+    delta = a.eta * max(1.0, abs(p.scale)) * (largest_key + 1) + 4 * a.e + a.score_u * (1 + abs(lse))
+    delta = xp.maximum(delta + (4 * a.e + a.eta) * (p.softcap or 0), _sink_error(p, a, lse))
+    moved = delta * xp.exp(2 * delta)  # of each weight, relative to it
+    relative = 2 * moved + _summing_error(p, a, lse) * (1 + moved)
+    underflow = a.weight_eta * (sum_of_sizes + p.k.shape[-2]) + 2 * a.eta
+    return relative * sum_of_sizes / total + underflow * (sum_of_sizes > 0)
+
+
+def _sink_error(p: Problem, a: Arithmetic, lse: Array) -> Array:
+    return 0.0 if p.sinks is None else (a.score_u + 4 * a.e) * (1 + abs(p.sinks) + abs(lse))
+
+
+def _summing_error(p: Problem, a: Arithmetic, lse: Array) -> Array:
+    """Relative to the sum of weight * |v|."""
+    roundings = 3 + a.merges + 2 * (p.sinks is not None) + min(p.input_roundings, 2)
+    return roundings * a.u + (8 + 2 * p.k.shape[-2] + abs(lse)) * a.e
 
 
 def _score_error(p: Problem, f: Forward, a: Arithmetic, product_size: Array) -> Array:
@@ -145,7 +183,8 @@ def backward_bound(
     def summed(error: Array, size: Array, factor: Array, count: int, roundings: int) -> Array:
         """The error of a matrix product of `count` terms whose left factor is off by `error`."""
         total = (error + (roundings * a.u + 2 * count * a.e) * size) @ factor
-        return total + a.eta * (count + 2) * (total > 0)
+        total += a.eta * (count + 2) * (total > 0)
+        return total
 
     scale = abs(p.scale)
     product_error = product_error * scale + a.eta * (product_error > 0)

@@ -28,13 +28,19 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class Answer:
     ranges: dict[str, Range]
-    problem: Problem
-    weights: Array
     sharp: bool  # the bound is narrow enough somewhere to show a fault
     overflows: bool  # q.k leaves the input dtype, which the contract leaves open
     empty_rows: bool
+
+
+@dataclass(frozen=True)
+class Expected(Answer):
+    """With the working, which is too much to keep for a large call."""
+
+    problem: Problem
+    weights: Array
 
 
 def expect(
@@ -74,13 +80,13 @@ def expect(
     if call.rows is not None:
         ranges = {name: _on_all_rows(name, judged, call) for name, judged in ranges.items()}
     if "k_new" in call:
-        ranges |= _cache_ranges(call, a)
+        ranges |= cache_ranges(call, spec)
     product = max(float(got["largest_product"]), float(p.q_size.max())) * max(1.0, abs(p.scale))
     overflows = not spec.float32_scores and product > largest / 2
-    return Expected(ranges, p, got["weights"], sharp, overflows, not got["has_keys"].all())
+    return Expected(ranges, sharp, overflows, not got["has_keys"].all(), p, got["weights"])
 
 
-def whichever_are_dropped(expected: Expected) -> dict[str, Range]:
+def whichever_are_dropped(expected: Answer) -> dict[str, Range]:
     """What dropout leaves certain: the LSE, a finite output, and 0 where no visible value is anything else."""
     value, allowed = expected.ranges["out"]
     loose = Range(np.zeros_like(value), np.where(allowed > 0, np.maximum(allowed, ANY_FINITE), 0.0))
@@ -169,8 +175,8 @@ def _may_have_sentinel_rows(call: Call) -> bool:
     return lowest <= SENTINEL
 
 
-def _cache_ranges(call: Call, a: Arithmetic) -> dict[str, Range]:
-    cache = cache_after(call)
+def cache_ranges(call: Call, spec: Spec) -> dict[str, Range]:
+    cache, a = cache_after(call), Arithmetic.of(call.case.dtype, spec)
     k_allowed, slots = np.zeros(cache["k"].shape), appended_slots(call)
     if "rotary_cos" in call:
         k_allowed[slots] = (2 * a.u + 2 * a.e) * cache["k_size"][slots] + 3 * a.eta

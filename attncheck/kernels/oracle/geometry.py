@@ -79,11 +79,15 @@ def _packed_starts(call: Call) -> tuple[Array, Array] | None:
 def has_empty_rows(call: Call, spec: Spec) -> bool:
     """Whether some query has no visible key."""
     keys = int(call["kv_lens"].sum()) if "cu_seqlens_q" in call else call.case.kv_len
-    visible = locate(call, spec, np.arange(call["q"].shape[2]), keys).visible
-    if "mask" in call:
-        visible = visible & call["mask"]
-    if "bias" in call:
-        visible = visible & (call["bias"] != -np.inf)
-    if "key_mask" in call:
-        visible = visible & call["key_mask"][:, None, None, :]
-    return not visible.any(-1).all()
+    batch, heads, queries, _ = call["q"].shape
+    for rows in np.array_split(np.arange(queries), min(queries, 1 + batch * queries * keys // 2**24)):
+        visible = locate(call, spec, rows, keys).visible
+        if "mask" in call:
+            visible = visible & np.broadcast_to(call["mask"], (batch, heads, queries, keys))[:, :, rows]
+        if "bias" in call:
+            visible = visible & (np.broadcast_to(call["bias"], (batch, heads, queries, keys))[:, :, rows] != -np.inf)
+        if "key_mask" in call:
+            visible = visible & call["key_mask"][:, None, None, :]
+        if not visible.any(-1).all():
+            return True
+    return False

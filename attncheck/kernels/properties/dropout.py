@@ -40,7 +40,7 @@ def _if_kept(t: Trial, call: Call) -> Range:
     return Range(value / (1 - t.case.dropout_p), (allowed + 2 * u * value) / (1 - t.case.dropout_p))
 
 
-@invariant(uses=["dropout_p"], fixes=READOUT, without=[*NOT_NOW, "grads"])
+@invariant(uses=["dropout_p"], fixes=READOUT, without=[*NOT_NOW, "grads"], same_shapes=True)
 def dropout_scaling(t: Trial) -> None:
     """Each weight is 0 or its value over 1 - p, and the same seed drops the same ones."""
     value, allowed = _if_kept(t, t.call)
@@ -81,6 +81,7 @@ def _likeliest_repeat(centred: Array, counted: Array) -> tuple[int, ...]:
     without=[*NOT_NOW, "grads", "bias", "alibi", "sinks"],
     varies=["dropout_room", "dropout_ragged"],
     weight=2,
+    planned=4,
 )
 def dropout_rate(t: Trial) -> None:
     """Each weight is dropped with probability p, independently of other heads, rows, keys and seeds."""
@@ -125,6 +126,7 @@ def dropout_rate(t: Trial) -> None:
     without=NOT_NOW,
     supported=lambda s: not s.approximate,
     weight=2,
+    same_shapes=True,
 )
 def dropout_backward(t: Trial) -> None:
     """Backward drops the weights that forward dropped, so the gradients follow from the output."""

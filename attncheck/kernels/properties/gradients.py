@@ -51,5 +51,5 @@ def gqa_gradients(t: Trial) -> None:
 def empty_row_gradients(t: Trial) -> None:
     """A row with no visible key is constant, so it adds 0 to every gradient, and never NaN."""
     _run_backward(t)
-    if not t.expected().empty_rows:
+    if not t.answer(t.call).empty_rows:
         t.skip("the case has no fully masked row")

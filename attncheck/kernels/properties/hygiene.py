@@ -26,7 +26,7 @@ def output_form(t: Trial) -> None:
     t.run()
 
 
-@invariant(owns=("aliased", "reused"), weight=0.5)
+@invariant(owns=("aliased", "reused"), weight=0.5, same_shapes=True)
 def fresh_outputs(t: Trial) -> None:
     """An output is new memory: no input's, and none that a later call writes to."""
     t.run()
@@ -48,7 +48,7 @@ def no_history(t: Trial) -> None:
     _after_one_of(t, siblings)
 
 
-@invariant(any_of=OTHER_VALUES, weight=1.5)
+@invariant(any_of=OTHER_VALUES, weight=1.5, planned=3)
 def no_stale_options(t: Trial) -> None:
     """A call uses its own options, even after one of the same shapes that gave one of them another value."""
     siblings = []
@@ -107,7 +107,11 @@ def can_hold_nan(case: Case) -> bool:
 
 
 @invariant(
-    without=["grads", "return_lse", "offset"], varies=["nan_in"], when=lambda c: c.scale != 0 and can_hold_nan(c)
+    without=["grads", "return_lse", "offset"],
+    varies=["nan_in"],
+    when=lambda c: c.scale != 0 and can_hold_nan(c),
+    same_shapes=True,
+    planned=3,
 )
 def nan_propagates(t: Trial) -> None:
     """NaN in a visible value reaches the output. NaN in a query or a visible key makes its row NaN, or all 0."""

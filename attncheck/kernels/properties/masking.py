@@ -4,6 +4,7 @@ import numpy as np
 
 from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.case import STORAGE_FIELDS
+from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import HIDING, POSITIONAL
 from attncheck.kernels.numbers.values import edge, junk
 from attncheck.kernels.oracle.geometry import locate
@@ -12,7 +13,11 @@ from attncheck.kernels.properties.parts import by_key, fullest_span
 from attncheck.kernels.trial import Trial, invariant
 
 PADDING = ["kv_lens", "key_mask"]
-WITH_LOUD_KEYS = {"without": ["k_layout", "v_layout", "grads", "nan_slots"], "varies": ["huge_hidden_keys"]}
+WITH_LOUD_KEYS = {
+    "without": ["k_layout", "v_layout", "grads", "nan_slots"],
+    "varies": ["huge_hidden_keys"],
+    "same_shapes": True,
+}
 
 
 def _run_with_loud_keys(t: Trial, loud: Array) -> None:
@@ -77,17 +82,24 @@ def causal_alignment(t: Trial) -> None:
     t.run()
 
 
+def _can_have_empty_rows(spec: Spec) -> bool:
+    """By position or length alone, only a query that comes before the first key has none."""
+    has_keys_for_each_query = spec.equal_lengths or spec.queries_within_keys
+    harmless = {*POSITIONAL, "kv_lens"} - {"tree_mask"} if spec.queries_within_keys else set(POSITIONAL)
+    return spec.empty_rows == "zero" and (not has_keys_for_each_query or bool({*HIDING} - {*harmless, *spec.missing}))
+
+
 @invariant(
     any_of=HIDING,
     fixes={"empty_rows": True},
-    supported=lambda s: s.empty_rows == "zero" and (not s.equal_lengths or {*HIDING} - {*POSITIONAL, *s.missing}),
+    supported=_can_have_empty_rows,
     weight=2,
     only_chooses_cases=True,
 )
 def fully_masked_rows(t: Trial) -> None:
     """A row with no visible key is a sum of nothing: output 0, and an LSE of -inf."""
     t.run()
-    if not t.expected().empty_rows:
+    if not t.answer(t.call).empty_rows:
         t.skip("the case has no fully masked row")
 
 

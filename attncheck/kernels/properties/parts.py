@@ -6,11 +6,8 @@ import numpy as np
 
 from attncheck.harness.data.dtypes import Array
 from attncheck.kernels.call import Call
-from attncheck.kernels.features import FEATURES
+from attncheck.kernels.features import AXES
 
-# Each tensor's axes, from the last one back: batch, head, group (a KV head), query and key.
-AXES = {"q": "bhq.", "dout": "bhq.", "k": "bgk.", "v": "bgk."}
-AXES |= {feature.keywords[0]: feature.axes for feature in FEATURES if feature.axes}
 ROLES = {"batch": "b", "q_heads": "h", "kv_heads": "g", "queries": "q", "keys": "k"}
 
 

@@ -59,6 +59,7 @@ def rotary(t: Trial) -> None:
         and s.length_multiple == 1
     ),
     weight=0.5,
+    planned=2,
 )
 def serving_life(t: Trial) -> None:
     """Through prefill, decode, fork, roll back, free and reuse, each step is attention over the tokens so far."""

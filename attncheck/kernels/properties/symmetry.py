@@ -72,7 +72,7 @@ def head_independence(t: Trial) -> None:
     t.run_stored(taken(t.dense, q_heads=head, kv_heads=head // t.case.group))
 
 
-@invariant(uses=["bias"], fixes={"bias": "normal"}, without=["sinks"], weight=0.5)
+@invariant(uses=["bias"], fixes={"bias": "normal"}, without=["sinks"], weight=0.5, same_shapes=True)
 def bias_shift(t: Trial) -> None:
     """Softmax ignores a constant added to a whole row."""
     t.run()

@@ -23,7 +23,7 @@ def weights(t: Trial) -> None:
     t.run()
 
 
-@invariant(without=[*FORWARD, "sinks"], weight=0.5, supported=lambda s: not s.approximate)
+@invariant(without=[*FORWARD, "sinks"], weight=0.5, same_shapes=True, supported=lambda s: not s.approximate)
 def value_range(t: Trial) -> None:
     """Non-negative weights that sum to 1 keep the output between the least and the greatest visible value."""
     t.run()

@@ -19,5 +19,5 @@ from . import (
 )
 
 # isort: split
-# Last, so that every third fault, which is the peers' sample, is still the same.
-from . import engines
+# Last, so that the benchmarks' samples of every n-th fault keep the faults that they had.
+from . import engines, production

@@ -126,13 +126,21 @@ class v_takes_the_token_scales_of_k(EngineKernel):
             c.v_scale = c.k_scale
 
 
+@fault(needs=("quantised", "layout"))
+class token_scales_of_v_assumed_contiguous(EngineKernel):
+    def prepare(self, c):
+        if c.v_scale is not None and c.v_scale.ndim == 4:
+            _, heads, slots, _ = c.v_scale.shape
+            c.v_scale = c.v_scale.as_strided(c.v_scale.shape, (heads * slots, slots, 1, 1))
+
+
 @fault(cause="first_batch_row", needs=("alibi", "batch"))
 class slopes_from_first_batch_row(EngineKernel):
     def slopes(self, c, b):
         return super().slopes(c, 0)
 
 
-@fault(needs=("window", "freed"))
+@fault(needs=("window", "freed"), source="vllm-project/vllm#30887")
 class freed_slots_read_with_weight_zero(EngineKernel):
     def live_slots(self, c, b, queries):
         return self.slots(c, b)

@@ -1,0 +1,159 @@
+"""The core obligations, and small cases that meet many of them at once."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+
+from attncheck.harness.choices import Draw, one_of, weighted
+from attncheck.harness.data.feature import Weights
+from attncheck.harness.planner import Level, Obligation, Region, Row
+from attncheck.kernels.case import Case
+from attncheck.kernels.features import FEATURE_OF
+from attncheck.kernels.features.definition import KernelFeature, evenly
+from attncheck.kernels.planning import as_in_models, sizes
+from attncheck.kernels.planning.layouts import with_layouts
+from attncheck.kernels.planning.numbers import telling
+from attncheck.kernels.planning.options import Options, pick, word_for
+
+SHAPES, CALLS, CANDIDATES = 60, 3, 16
+OPTION_DENSITIES = {0.15: 1, 0.3: 2, 0.5: 2}
+MOST_HEAD_DIMS = 32  # of those that a backend declares
+# The bound is narrower at a small head dim, and the large ones get their share at scale.
+HEAD_DIMS = {64: 2, 128: 1, 16: 3, 32: 2, 8: 3, 4: 2, 5: 1, 20: 1, 33: 1, 40: 1, 80: 0.7, 192: 0.4, 256: 0.5}
+V_DIMS = {"the same": 5, "a narrower": 1, "a wider": 1}
+# Nearly every kernel has a path of its own for each of these.
+PHASES = {
+    "prefill": frozenset([("keys", sizes.SOME_TILES), ("relation", sizes.EQUAL)]),
+    "decoding": frozenset([("keys", sizes.LONG), ("relation", sizes.DECODE)]),
+}
+DECODING_A_DRAFT = frozenset([("keys", sizes.LONG), ("relation", sizes.FEW)])  # one query sees all of a causal cache
+NOT_TRIVIAL = ("more than 16 keys", True)
+
+
+class Core:
+    def __init__(self, options: Options) -> None:
+        self.options, self.spec = options, options.spec
+        self.possible = sizes.possible_levels(self.spec)
+        self.factors: dict[str, Weights] = {
+            "dtype": evenly(self.spec.dtypes, float32=1.5, float64=0.5),
+            "variant": evenly(self.spec.variants or [None]),
+            "head_dim": evenly(self._declared_head_dims()) if self.spec.head_dims else HEAD_DIMS,
+            "v_dim": V_DIMS if options.can_have("v_dim") else {"the same": 1},
+        }
+        for factor, weights in sizes.FACTORS.items():
+            self.factors[factor] = {
+                name: weights[name] for name in weights if (factor, name) in self.possible
+            } or weights
+
+    def region(self) -> Region:
+        obligations = [*self._of_options(), *self._of_sizes_and_types()]
+        return Region(self._rows, self._draw, obligations, SHAPES, CALLS)
+
+    def _declared_head_dims(self) -> list[int]:
+        """All, or those that models use and an even spread of the others."""
+        usual = [dim for dim in as_in_models.HEAD_DIMS if dim in (self.spec.head_dims or ())]
+        others = sorted({*(self.spec.head_dims or ())} - {*usual}, reverse=True)
+        return usual + others[:: max(1, -(-len(others) // (MOST_HEAD_DIMS - len(usual))))]
+
+    def _of_options(self) -> Iterator[Obligation]:
+        options = self.options
+        for a, b in options.pairs:
+            if a not in options.with_companions(b) and b not in options.with_companions(a):
+                yield Obligation(f"{word_for(a)} with {word_for(b)}", frozenset([(a, True), (b, True)]), (a, b))
+        for name in options.switches:
+            yield Obligation(word_for(name), frozenset([(name, True)]), (name,))
+            phases = PHASES | ({"decoding": DECODING_A_DRAFT} if "causal" in options.with_companions(name) else {})
+            for phase, levels in phases.items():
+                if levels <= self.possible:
+                    yield Obligation(f"{word_for(name)} in {phase}", levels | {(name, True)}, (name,))
+        yield Obligation("no option", frozenset([("alone", None)]), ("out",))
+        for name in (name for name in options.names if name not in options.always):
+            yield Obligation(f"{word_for(name)} alone", frozenset([("alone", name), (name, True)]), (name,))
+
+    def _of_sizes_and_types(self) -> Iterator[Obligation]:
+        named: dict[str, Level] = {dtype: ("dtype", dtype) for dtype in self.spec.dtypes}
+        named |= {f"the variant {name}": ("variant", name) for name in self.spec.variants}
+        named |= {
+            f"head dim {dim}": ("head_dim", dim)
+            for dim in (self.factors["head_dim"] if self.spec.head_dims else (64, 128))
+        }
+        named |= {f"{name} head dim for v": ("v_dim", name) for name in list(self.factors["v_dim"])[1:]}
+        named |= {name: (factor, name) for factor in sizes.FACTORS for name in self.factors[factor]}
+        for name, level in named.items():
+            yield Obligation(name, frozenset([level]), ("out",))
+            is_rare = level[0] == "head_dim" and level[1] not in as_in_models.HEAD_DIMS
+            if "grads" in self.options.switches and not is_rare:
+                yield Obligation(f"{name} in backward", frozenset([level, ("grads", True)]), ("grads",))
+        for name in (name for name in sizes.ODD_SHAPES if ("odd shape", name) in self.possible):
+            plainly = [("alone", None), ("grads", False)] if "grads" in self.options.switches else [("alone", None)]
+            yield Obligation(name, frozenset([("odd shape", name), *plainly]), ("out",))
+        if any(("keys", name) in self.possible for name in (sizes.ONE_TILE, sizes.SOME_TILES)):
+            yield Obligation(NOT_TRIVIAL[0], frozenset([NOT_TRIVIAL]), ("out",), may_be_declined=False)
+
+    def levels(self, case: Case) -> Iterator[Level]:
+        options = self.options
+        yield from (("dtype", case.dtype), ("variant", case.variant), ("head_dim", case.head_dim))
+        yield from ((name, case.has(name)) for name in options.switches)
+        yield "v_dim", list(V_DIMS)[(case.out_dim != case.head_dim) + (case.out_dim > case.head_dim)]
+        yield from sizes.size_levels(case)
+        if any(keys > 16 for _, keys in case.lengths):
+            yield NOT_TRIVIAL
+        on = {name for name in options.names if case.has(name)}
+        yield from (("alone", name) for name in on if on == options.with_companions(name))
+        if on == options.always:
+            yield "alone", None
+
+    def _rows(self, rng: random.Random, given: Row) -> Iterator[Row]:
+        density = 0.0 if "alone" in given else pick(rng, OPTION_DENSITIES)
+        # A mask has many patterns and shapes to get through.
+        chances = {name: density * (1.3 if FEATURE_OF[name].pattern else 1) for name in self.options.names}
+        chances |= {name: density / 2 for name in chances if FEATURE_OF[name].on_request}
+        chances |= {name: 0.5 for name in ("grads", "group") if name in self.options.switches}
+        for _ in range(CANDIDATES):
+            row = {name: pick(rng, weights) for name, weights in self.factors.items()}
+            yield row | self.options.row(rng, given, chances) | given
+
+    def _draw(self, draw: Draw, row: Row) -> Case:
+        case, features = self.options.draw(draw, row, density=0.3)
+        for name in (name for name in ("mask", "bias") if case.has(name)):
+            shapes = evenly(self.spec.mask_shapes, bhqk=2, b1qk=1.5)
+            is_prefill = PHASES["prefill"] <= set(row.items())
+            whole = {shape: 1.0 for shape in shapes if shape.endswith("qk") and is_prefill}
+            case = case.edit(**{f"{name}_shape": draw(weighted(f"{name}_shape {is_prefill}", whole or shapes))})
+        case = with_layouts(draw, case, self.spec)
+        return self._finished(draw, self._with_sizes(draw, case, row), features)
+
+    def draw_plainly(self, draw: Draw, row: Row, like: Case | None) -> Case:
+        """Only what the row asks for; with `like`, on that case's types and sizes."""
+        defaults: Row = {"keys": sizes.ONE_TILE, "relation": sizes.EQUAL, "edge": sizes.WHOLE, "head_dim": 64}
+        if like:
+            defaults |= {name: value for name, value in sizes.size_levels(like) if name in sizes.FACTORS}
+            defaults |= {"dtype": like.dtype, "variant": like.variant, "head_dim": like.head_dim}
+        else:
+            defaults["relation"] = draw(one_of("plain relation", (sizes.EQUAL, sizes.MORE_KEYS)))
+        if NOT_TRIVIAL[0] in row and defaults["keys"] == sizes.SHORT:
+            defaults["keys"] = sizes.ONE_TILE
+        case, features = self.options.draw(draw, defaults | row, density=0.0)
+        case = self._with_sizes(draw, case, defaults | row)
+        if like and not row.keys() & {*sizes.FACTORS, "odd shape", NOT_TRIVIAL[0]}:
+            case = case.edit(batch=like.batch, kv_heads=like.kv_heads, q_len=like.q_len, kv_len=like.kv_len)
+        if like and like.has("group") and "odd shape" not in row:
+            case = case.edit(group=like.group)
+        return self._finished(draw, case, features)
+
+    def _with_sizes(self, draw: Draw, case: Case, row: Row) -> Case:
+        case, dim = sizes.with_sizes(draw, case, row, self.spec), row["head_dim"]
+        if "odd shape" in row:
+            return case.edit(**sizes.ODD_SHAPES[row["odd shape"]])
+        others = {
+            "a narrower": [other for other in self.factors["head_dim"] if dim / 4 <= other < dim],
+            "a wider": [other for other in self.factors["head_dim"] if dim < other <= dim * 4],
+        }.get(row.get("v_dim", ""))
+        return case.edit(v_dim=draw(one_of("planned v_dim", others))) if others else case
+
+    def _finished(self, draw: Draw, case: Case, features: list[KernelFeature]) -> Case:
+        for feature in features:
+            if draw_of_it := feature.draw_to_matter or feature.draw:
+                case = case.edit(**draw_of_it(draw, case, self.spec))
+        return telling(draw, case.edit(empty_rows=case.empty_rows or case.q_len > case.kv_len), self.spec)
