@@ -3,8 +3,8 @@
 #
 #   scripts/prepare_gpu_bundle.sh [PYTHON_VERSION]      that of the GPU machine; 3.12 by default
 #
-# Writes gpu-bundle/harness.tar.xz (with xformers) and gpu-bundle/flash4.tar.xz. Each stays under 64 MiB,
-# and flash4 is optional. For flash-attn 2, put a wheel that was built for that machine into gpu-bundle/.
+# Writes three archives of under 64 MiB each into gpu-bundle/: harness (with xformers), flash2-source and flash4.
+# SKIP_FLASH4=1 leaves out the last, which takes minutes to pack.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python_version=${1:-3.12}
@@ -31,7 +31,17 @@ for requirement in tomli.load(open("pyproject.toml", "rb"))["project"]["dependen
         print(requirement)')
 fetch harness "${needed[@]}" einops
 fetch harness --no-deps xformers==0.0.35
+# xformers links against CUDA 12's runtime, which a torch that was built for CUDA 13 does not bring.
+fetch runtime --no-deps nvidia-cuda-runtime-cu12
+mkdir "$work/harness/lib"
+cp "$work"/runtime/nvidia/cuda_runtime/lib/libcudart.so.12 "$work/harness/lib"
 pack harness
+
+# Reading an sdist's metadata runs its setup.py, which imports torch.
+FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip download --quiet --no-deps --no-build-isolation -d "$work" flash-attn==2.8.3.post2
+mkdir "$work/flash2-source"
+tar -C "$work/flash2-source" --strip-components=1 -xf "$work"/flash_attn-*.tar.gz
+pack flash2-source
 
 if [ -z "${SKIP_FLASH4:-}" ]; then
     fetch flash4 --no-deps --upgrade flash-attn-4==4.0.0b43 quack-kernels==0.6.4 apache-tvm-ffi torch-c-dlpack-ext \

@@ -9,6 +9,9 @@ from attncheck.kernels.contract import backend
 
 
 def _import_jax() -> None:
+    import os
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of a GPU's memory at once
     import jax  # noqa: F401
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.harness.data.layouts import UNIT_STRIDE_ALIGNED
 from attncheck.kernels.contract import backend
 
 Window = tuple[int | None, int | None] | None
@@ -127,6 +128,9 @@ def xformers(
 
     module = None if variant == "dispatch" else getattr(fmha, variant)
     op = module and (module.FwOp, getattr(module, "BwOp", None))
+    if op and any(x.requires_grad for x in (q, k, v)):  # xformers asks a forced op only about its forward pass
+        for reason in op[1].not_supported_reasons(fmha.Inputs(q, k, v, attn_bias, dropout_p, scale)):
+            raise NotImplementedError(f"backward: {reason.partition(' (')[0]}")
     try:
         if not return_lse:
             return fmha.memory_efficient_attention(q, k, v, attn_bias, dropout_p, scale, op=op).reshape(
@@ -152,6 +156,22 @@ def _import_xformers() -> None:
         raise ImportError("xformers 0.0.36 moved attention into the mslk package, whose PyPI release is empty")
 
 
+def _import_for_gpu() -> None:
+    _import_xformers()
+    from xformers import _cpp_lib
+
+    if error := _cpp_lib._cpp_library_load_exception:  # every op would then refuse every input
+        raise ImportError(f"xformers cannot load its CUDA library, which must suit torch's CUDA: {error.__cause__}")
+
+
+def _import_flash3() -> None:
+    _import_for_gpu()
+    from xformers.ops import fmha
+
+    if not fmha.flash3.FwOp.is_available():
+        raise ImportError("xformers finds no FlashAttention 3, which is built from flash-attn's hopper/ folder")
+
+
 def _run_on_interpreter() -> None:
     import os
 
@@ -171,14 +191,19 @@ SHARED = {
     "nan_safe_cache": True,
     "empty_lse": "undefined",
     "page_sizes": [256],
-    "exclusive": [["return_lse", "backward"], ["bias", "causal"], ["bias", "window"], ["bias", "kv_lens"]],
+    "exclusive": [
+        *(["backward", forward_only] for forward_only in ("return_lse", "gqa", "kv_lens")),
+        *(["bias", mask_class] for mask_class in ("causal", "window", "kv_lens")),
+    ],
 }
 ON_GPU = SHARED | {
     "device": "cuda",
-    "setup": _import_xformers,
+    "setup": _import_for_gpu,
+    "head_dims": range(8, 513, 8),
+    "layouts": [*UNIT_STRIDE_ALIGNED, "misaligned"],  # it checks strides, but takes any address
     "hint": "On a GPU: pip install xformers==0.0.35. Without one, try --backend xformers-interpreted.",
 }
-HALF = {"dtypes": ["float16", "bfloat16"], "equal_head_dims": True}
+HALF = {"dtypes": ["float16", "bfloat16"], "equal_head_dims": True, "head_dims": range(8, 257, 8)}
 # Without the flash-attn package, the op runs torch's copy of that kernel, which has no pages.
 FLASH_LACKS = ["bias"] if find_spec("flash_attn") else ["bias", "block_table", "cu_seqlens_q"]
 SPLIT_K = {
@@ -199,7 +224,11 @@ cutlass = backend(
 )
 flash = backend(xformers, variants=["flash"], kernel="xformers flash", without=FLASH_LACKS, **ON_GPU | HALF)
 flash3 = backend(
-    xformers, variants=["flash3"], kernel="xformers flash3", without=["bias", "dropout_p"], **ON_GPU | HALF
+    xformers,
+    variants=["flash3"],
+    kernel="xformers flash3",
+    without=["bias", "dropout_p"],
+    **ON_GPU | HALF | {"setup": _import_flash3},
 )
 splitk = backend(xformers, kernel="xformers triton_splitk", **ON_GPU | HALF | SPLIT_K)
 interpreted = backend(

@@ -25,7 +25,7 @@ from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.spec import RULED_OUT, BaseSpec, declared, parameters_of
 from attncheck.harness.errors import CannotImport, UsageError
 from attncheck.harness.worker import origins
-from attncheck.harness.worker.raised import one_line, result_of
+from attncheck.harness.worker.raised import device_fault, one_line, result_of
 from attncheck.harness.worker.source import standalone_source
 from attncheck.harness.worker.state import snapshot, users_modules
 
@@ -98,7 +98,7 @@ class Executor:
         try:
             tensors = {name: self._tensor(argument, buffers) for name, argument in request.arguments.items()}
         except RuntimeError:
-            return Result("declined", "its inputs do not fit in memory")
+            return self._device_fault() or Result("declined", "its inputs do not fit in memory")
         watched = {
             name: tensors[name] if argument.size > LARGEST_WATCHED else buffers[argument.buffer]
             for name, argument in request.arguments.items()
@@ -116,12 +116,13 @@ class Executor:
             with warnings.catch_warnings(), self._traced(result) if request.trace else contextlib.nullcontext():
                 warnings.simplefilter("ignore")
                 outputs = self._invoke(request, tensors, result)
+                self._wait_for_device()
                 for name, output in outputs.items():
                     result.forms[name] = (str(output.dtype).removeprefix("torch."), output.device.type)
                     wide = torch.float64 if output.dtype == torch.float64 else torch.float32
                     result.arrays[name] = output.detach().to("cpu", wide, copy=True).numpy()
         except (Exception, SystemExit) as error:
-            result = replace(result_of(error), kernels=result.kernels, lines=result.lines)
+            result = replace(self._device_fault() or result_of(error), kernels=result.kernels, lines=result.lines)
         if result.lacked_memory and self.device.type == "cuda":
             torch.cuda.empty_cache()
             result.free_device_bytes = torch.cuda.mem_get_info(self.device)[0]
@@ -139,6 +140,20 @@ class Executor:
             result.reused |= self.earlier is not None and not _same_bits(*self.earlier)
             self.earlier = (out, out.clone())
         return result
+
+    def _wait_for_device(self) -> None:
+        """A device reports a fault when it gets there, which would otherwise be during a later call."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    def _device_fault(self) -> Result | None:
+        """After some faults, such as a stray access, a device refuses all further work from the process."""
+        try:
+            self._wait_for_device()
+            torch.ones(1, device=self.device).item()
+        except Exception as error:
+            return device_fault(error)
+        return None
 
     def _invoke(self, request: Request, tensors: dict[str, Any], result: Result) -> dict[str, torch.Tensor]:
         keywords = {name: tensor for name, tensor in tensors.items() if name not in (*request.inputs, "dout")}

@@ -148,8 +148,8 @@ class Worker:
             result: Result = self._exchange("execute", (request,), timeout, meanwhile)
         except _Died as death:
             return death.result
-        if result.status == "error" and "CUDA" in result.message:
-            self.restart()  # a CUDA fault spoils every later call in its process
+        if result.status == "crash":  # of its device: the process lives, but can do no more
+            self.restart()
         return result
 
     def restart(self) -> None:

@@ -1,4 +1,4 @@
-"""What an exception from a backend means: a decline, a lack of memory, or an error."""
+"""What an exception from a backend means: a decline, a lack of memory, an error, or a device that is lost."""
 
 import dis
 import re
@@ -27,6 +27,14 @@ def result_of(error: BaseException) -> Result:
         result.lacked_memory = True
         result.requested_bytes = _requested_bytes(str(error))
     return result
+
+
+def device_fault(error: BaseException) -> Result | None:
+    """`error` came from the plainest use of the device. Where the backend happened to notice it says nothing."""
+    if result_of(error).lacked_memory:
+        return None
+    cause = str(error).strip().partition("\n")[0][:KEPT_AT_START]
+    return Result("crash", f"leaves the device unusable: {cause}", Place(line=cause))
 
 
 def one_line(error: BaseException) -> str:
