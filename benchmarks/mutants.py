@@ -9,10 +9,10 @@ import functools
 import json
 import os
 import time
+import tomllib
 from pathlib import Path
 
 import click
-import tomli
 
 from common import part_of
 
@@ -141,7 +141,7 @@ def _rows(results):
 
 
 def _equivalent():
-    return tomli.loads(SURVIVORS.read_text())["equivalent"]
+    return tomllib.loads(SURVIVORS.read_text())["equivalent"]
 
 
 if __name__ == "__main__":

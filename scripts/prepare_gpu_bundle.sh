@@ -25,8 +25,8 @@ pack() {
 }
 
 mapfile -t needed < <(python -c '
-import tomli
-for requirement in tomli.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
+import tomllib
+for requirement in tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]:
     if not requirement.startswith(("torch", "numpy")):
         print(requirement)')
 fetch harness "${needed[@]}" einops
@@ -44,7 +44,7 @@ tar -C "$work/flash2-source" --strip-components=1 -xf "$work"/flash_attn-*.tar.g
 pack flash2-source
 
 if [ -z "${SKIP_FLASH4:-}" ]; then
-    fetch flash4 --no-deps --upgrade flash-attn-4==4.0.0b43 quack-kernels==0.6.4 apache-tvm-ffi torch-c-dlpack-ext \
-        nvidia-cutlass-dsl{,-libs-base,-libs-core,-libs-cu13}==4.6.2
+    fetch flash4 --no-deps --upgrade flash-attn-4==4.0.0b45 quack-kernels==0.6.5 apache-tvm-ffi torch-c-dlpack-ext \
+        nvidia-cutlass-dsl{,-libs-base,-libs-core,-libs-cu13}==4.9.1
     pack flash4
 fi

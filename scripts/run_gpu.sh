@@ -40,14 +40,16 @@ run_job() {
     export PYTHONPATH="$PWD:$WORK/harness:$WORK/$library:$WORK/$library/nvidia_cutlass_dsl/dsl_packages"
     export LD_LIBRARY_PATH="${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$WORK/harness/lib"
     while [ $library = flash2 ] && [ -f "$WORK/jobs/build.log" ] && [ ! -f "$WORK/jobs/build.status" ]; do sleep 1; done
+    # A run that is interrupted still writes its report.
+    local python=(timeout --signal INT --kill-after 60 "${JOB_SECONDS:-1500}" python)
     case $1 in
         build) build_flash2 ;;
-        zoo-correct) python benchmarks/false_alarms.py --steps "${ZOO_STEPS:-500}" ;;
+        zoo-correct) "${python[@]}" benchmarks/false_alarms.py --steps "${ZOO_STEPS:-500}" ;;
         zoo-faults)
-            python benchmarks/score.py measure "$WORK/jobs/zoo.jsonl" --tool attncheck --kernels faults \
+            "${python[@]}" benchmarks/score.py measure "$WORK/jobs/zoo.jsonl" --tool attncheck --kernels faults \
                 --every "${ZOO_EVERY:-4}" && python benchmarks/score.py summary "$WORK/jobs/zoo.jsonl"
             ;;
-        *) python -m attncheck run "$1" --device "$ZOO_DEVICE" --report "$WORK/jobs/$1" ${RUN_OPTIONS:-} ;;
+        *) "${python[@]}" -m attncheck run "$1" --device "$ZOO_DEVICE" --report "$WORK/jobs/$1" ${RUN_OPTIONS:-} ;;
     esac
 }
 
@@ -70,7 +72,8 @@ unpack_bundle
 for job in "${jobs[@]}"; do start "$job"; done
 while [ $SECONDS -lt $end ] && [[ $(statuses) == *running* ]]; do sleep 1; done
 
-tar -C "$WORK" -czf "$out/jobs.tar.gz" jobs
+# The tensors of a finding at production size stay behind. Its finding.json says how to build them.
+(cd "$WORK" && find jobs -type f ! \( -name '*.npz' -size +256k \) | tar -czf "$out/jobs.tar.gz" -T -)
 if [ "$(cat "$WORK/jobs/build.status" 2>/dev/null)" = 0 ]; then
     split -d -b 16M "$WORK/flash2.tar.xz" "$out/flash2.tar.xz."
 fi

@@ -1,9 +1,9 @@
 import random
+import tomllib
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import tomli
 import tomli_w
 import torch
 from hypothesis import given, settings
@@ -102,7 +102,7 @@ def test_limits_that_round_sizes_up_never_make_a_case_huge(limits):
 @given(cases(wanted=["far_sinks", "one_hot_at_edge"]), st.sampled_from(["", "nan_propagates", "dropout_rate"]))
 def test_a_case_comes_back_from_a_ledger_as_it_was(case, property_name):
     text = tomli_w.dumps(as_toml(case, property_name))
-    assert read_case(tomli.loads(text), "kernel", property_name) == case
+    assert read_case(tomllib.loads(text), "kernel", property_name) == case
 
 
 def test_a_stored_case_keeps_the_choices_that_its_release_took_from_the_seed():

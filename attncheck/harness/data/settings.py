@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
+import tomllib
 from pathlib import Path
 from typing import Any, Literal
 
-import tomli
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from attncheck.harness.data.workload import Workload, from_config
@@ -81,7 +81,7 @@ def read_settings(options: dict[str, Any], start: Path | None = None) -> Setting
     path = next((p for folder in (start, *start.parents) if (p := folder / "pyproject.toml").is_file()), None)
     if path:
         source = f"{path} [tool.attncheck]"
-        tools = plain_keys(plain_keys(read_document(path, tomli.loads), path).get("tool", {}), path)
+        tools = plain_keys(plain_keys(read_document(path, tomllib.loads), path).get("tool", {}), path)
         found = plain_keys(tools.get("attncheck", {}), source)
         if isinstance(found, dict) and "workload" in found:
             found["workload"] = plain_keys(found["workload"], source)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-import tomli
 import tomli_w
 from packaging.specifiers import SpecifierSet
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator, model_validator
@@ -151,7 +151,7 @@ class Ledger(BaseModel):
 
 
 def read_ledgers(paths: Iterable[Path]) -> Ledger:
-    ledgers = [validated(Ledger, plain_keys(read_document(path, tomli.loads), path), path) for path in paths]
+    ledgers = [validated(Ledger, plain_keys(read_document(path, tomllib.loads), path), path) for path in paths]
     return Ledger(
         known=[entry for ledger in ledgers for entry in ledger.known],
         accepted=[change for ledger in ledgers for change in ledger.accepted],
