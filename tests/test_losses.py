@@ -22,6 +22,7 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.properties import PROPERTIES
 from attncheck.reports.folder import read_report
 from attncheck.writeup import write_up
+from harnessing import CountedSearch
 
 TESTS = Path(__file__).parent
 
@@ -163,6 +164,16 @@ def test_a_stopped_run_leaves_no_orphan(tmp_path, stop):
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="this system has no real-time signals")
+def test_a_lost_device_is_laid_to_its_call_and_hides_no_other_fault(backends):
+    search = CountedSearch(backends("unlucky:loses_its_device_when_causal"), 150, [reference])
+    search.run()
+    faults = {fault.failure.symptom: fault for fault in search.triage.faults}
+    assert len(search.triage.faults) == 2
+    assert faults["crash"].trigger == {"causal": True} and "illegal memory access" in faults["crash"].diagnosis
+    assert faults["wrong"].explanation.option == "scale"
+    assert search.tallies["reference"].checked > 50 and not search.tallies["reference"].declined
+
+
 def test_a_real_time_signal_is_a_crash(backends):
     outcome = backends("unlucky:dies_of_a_real_time_signal").attempt(Step(reference, Case(causal=True)))
     assert outcome.failure.symptom == "crash" and f"signal {signal.SIGRTMIN + 3}" in outcome.reason

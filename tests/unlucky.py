@@ -190,6 +190,20 @@ def waits_beside_a_child(q, k, v):
     time.sleep(1000)
 
 
+class _LostDevice(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, *arguments, **options):
+        raise RuntimeError("an illegal memory access was encountered\nIt may be reported at another call.")
+
+
+@attncheck.backend(setup=lambda: time.sleep(2))
+def loses_its_device_when_causal(q, k, v, *, causal=False, scale=None):
+    """As on a GPU, the faulty call itself returns, and all work after it raises. It also ignores its scale."""
+    out = plain(q, k, v, causal=causal)
+    if causal:
+        _LostDevice().__enter__()
+    return out
+
+
 def dies_of_a_real_time_signal(q, k, v, *, causal=False):
     if causal:
         os.kill(os.getpid(), signal.SIGRTMIN + 3)

@@ -128,8 +128,8 @@ def xformers(
 
     module = None if variant == "dispatch" else getattr(fmha, variant)
     op = module and (module.FwOp, getattr(module, "BwOp", None))
-    if op and any(x.requires_grad for x in (q, k, v)):  # xformers asks a forced op only about its forward pass
-        for reason in op[1].not_supported_reasons(fmha.Inputs(q, k, v, attn_bias, dropout_p, scale)):
+    if module and any(x.requires_grad for x in (q, k, v)):  # xformers asks a forced op only about its forward pass
+        for reason in module.BwOp.not_supported_reasons(fmha.Inputs(q, k, v, attn_bias, dropout_p, scale)):
             raise NotImplementedError(f"backward: {reason.partition(' (')[0]}")
     try:
         if not return_lse:

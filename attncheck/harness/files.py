@@ -3,13 +3,12 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from attncheck.harness.errors import UsageError, suggest
 
-Model = TypeVar("Model", bound=BaseModel)
 LARGEST_TEXT = 2**26  # bytes
 
 
@@ -39,7 +38,7 @@ def plain_keys(table: Any, source: object) -> Any:
     return plain
 
 
-def validated(model: type[Model], data: Any, source: object) -> Model:
+def validated[Model: BaseModel](model: type[Model], data: Any, source: object) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as invalid:

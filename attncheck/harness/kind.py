@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from attncheck.harness.choices import Draw, Usual
 from attncheck.harness.data import measures
@@ -24,12 +24,8 @@ from attncheck.harness.planner import Planner
 from attncheck.harness.subject import Subject
 from attncheck.harness.trial import BaseTrial, Property
 
-Case = TypeVar("Case", bound=BaseCase)
-Spec = TypeVar("Spec", bound=BaseSpec)
-Call = TypeVar("Call", bound=BaseCall)
 
-
-class Kind(ABC, Generic[Case, Spec, Call]):
+class Kind[Case: BaseCase, Spec: BaseSpec, Call: BaseCall](ABC):
     case_type: type[Case]
     spec_type: type[Spec]
     call_type: type[Call]
@@ -244,10 +240,10 @@ class Kind(ABC, Generic[Case, Spec, Call]):
         """A stored case's fields, with those that it must have meant but that its release did not have."""
         return fields
 
-    def check_stored_case(self, case: Case) -> None:
+    def check_stored_case(self, case: Case) -> None:  # noqa: B027
         """Raises ValueError for a case that makes no sense, or is too large."""
 
-    def check_stored_call(self, call: Call) -> None:
+    def check_stored_call(self, call: Call) -> None:  # noqa: B027
         """Raises ValueError for tensors that do not fit their case, or each other."""
 
     def basis_of(self, measure: str, call: Call, spec: Spec) -> str:

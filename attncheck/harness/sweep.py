@@ -7,13 +7,12 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from typing import Any, TypeVar
+from typing import Any
 
 from hypothesis.internal.conjecture.data import ConjectureData
 from hypothesis.internal.conjecture.providers import HypothesisProvider
 from hypothesis.strategies import SearchStrategy
 
-Drawn = TypeVar("Drawn")
 Choices = dict[int, int | bool]  # what came of each choice, by its label
 Dealt = Counter[tuple[int, int]]  # how often each option of each choice has come
 
@@ -68,7 +67,7 @@ class Sweep(HypothesisProvider):
         return choice
 
 
-def draw_from(
+def draw_from[Drawn](
     strategy: SearchStrategy[Drawn], rng: random.Random, like: Choices | None = None, dealt: Dealt | None = None
 ) -> tuple[Drawn, Choices]:
     """One example, and the choices that made it. Those in `like` are made the same way again."""

@@ -44,6 +44,8 @@ class Executor:
         self.spec = declared(self.function)[0] or BaseSpec()
         self.device = _usable_device(device, self.spec.device, name, self.spec.hint)
         self.versions = {"torch": str(torch.__version__)}
+        if self.device.type == "cuda":
+            self.versions |= _gpu_versions(self.device)
         try:
             self.versions |= {package: importlib.metadata.version(package) for package in self.spec.packages}
             if self.spec.setup:
@@ -236,6 +238,16 @@ class Executor:
         names = {event.name() for event in profile.kineto_results.events()}
         names = {name for name in names if KERNEL_NAME.search(name) and "backward" not in name.lower()}
         result.kernels = sorted(names - {"aten::scaled_dot_product_attention"})
+
+
+def _gpu_versions(device: torch.device) -> dict[str, str]:
+    """They choose the kernel that runs, so a report gives them and a ledger entry can name them."""
+    versions = {
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),  # type: ignore[no-untyped-call]
+        "capability": ".".join(map(str, torch.cuda.get_device_capability(device))),
+    }
+    return {name: str(version) for name, version in versions.items() if version}
 
 
 def _peak_bytes() -> int:

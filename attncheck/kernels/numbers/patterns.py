@@ -37,7 +37,7 @@ def pattern(name: str, shape: tuple[int, ...], rng: Generator) -> Array:
         kept = keys <= rows + full[3] - full[2]
     else:
         last = keys == full[3] - 1
-        kept = {"last_only": last, "ends": last | (keys == 0), "all": np.True_, "none": np.False_}[name]
+        kept = {"last_only": last, "ends": last | (keys == 0), "all": keys >= 0, "none": keys < 0}[name]
     if name in ("pinholes", "documents", "blocks") and full[2] > 1 and rng.random() < 0.4:
         diagonal = rows + full[3] - full[2]  # nearly a causal mask, for code that looks for one
         kept = (kept & (keys <= diagonal)) | (keys == diagonal)

@@ -99,7 +99,7 @@ def run_with_nan(t: Trial, name: str) -> tuple[int, int, int]:
         chosen[b, h // t.case.group, j] = True
         spoilt[..., :1][by_key(dense, chosen)] = np.nan
     t.run_stored(dense.changed(**{name: spoilt}), judge=False)
-    return b, h, i
+    return int(b), int(h), int(i)
 
 
 def can_hold_nan(case: Case) -> bool:
