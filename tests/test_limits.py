@@ -1,13 +1,18 @@
 from collections import Counter
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import attncheck
 import limited
 from attncheck.harness.search.schedule import Schedule
 from attncheck.harness.trial import reference
+from attncheck.kernels.case import Case
 from attncheck.kernels.discovery import Discovery, decorator_text
-from harnessing import CountedSearch, first_failure, spec_of
+from attncheck.kernels.generation.build import build
+from attncheck.kernels.generation.limits import fit
+from harnessing import EVERY_FEATURE, CountedSearch, first_failure, spec_of
 
 
 @pytest.mark.parametrize("name", limited.DECLARATIONS)
@@ -27,6 +32,13 @@ def test_discover_finds_them(backends, name):
 def test_a_feature_that_its_limits_leave_no_case_is_named():
     never_masked = attncheck.backend(limited.insists_on_causal, causal_only=True, exclusive=[["causal", "mask"]])
     assert "no case inside its limits has it: mask" in attncheck.check(never_masked, time=0.3).runs[0].remarks[0]
+
+
+@pytest.mark.parametrize("finite_pages", [False, True])
+def test_a_page_holds_nan_unless_it_must_be_finite(finite_pages):
+    spec = replace(EVERY_FEATURE, finite_pages=finite_pages)
+    call = build(fit(Case(kv_len=16, kv_lens=(3,), page_size=16, nan_slots=True), spec), spec)
+    assert np.isfinite(call["v"]).all() == finite_pages
 
 
 def test_features_that_exclude_each_other_share_the_cases():

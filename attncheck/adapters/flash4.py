@@ -19,6 +19,8 @@ def _import_flash4() -> None:
     head_dims=range(8, 129, 8),
     layouts=UNIT_STRIDE_ALIGNED,
     page_sizes=[128],
+    finite_pages=True,
+    exclusive=[["backward", "block_table"]],
     approx_tanh=True,
     compiles=True,
     packages=["flash-attn-4"],

@@ -48,6 +48,7 @@ class Spec(BaseSpec):
     empty_rows: Literal["zero", "undefined"] = "zero"
     empty_lse: Literal["-inf", "inf", "zero", "undefined"] = "-inf"
     nan_safe_cache: bool = False
+    finite_pages: bool = False
     freed_behind_window: bool = False
     alibi_shapes: tuple[str, ...] = ("h",)
     scale_shapes: tuple[str, ...] = ("head",)

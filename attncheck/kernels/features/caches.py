@@ -269,6 +269,8 @@ SHARED_PREFIX = KernelFeature("shared_prefix", in_values=True, often=2, needs=("
 
 
 def _may_hold_nan(draft: Draft, spec: Spec) -> bool:
+    if spec.finite_pages and draft.page_size:
+        return False
     return spec.nan_safe_cache or Case.has_cache(draft)
 
 
