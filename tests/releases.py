@@ -12,6 +12,7 @@ import zoo
 
 plain = zoo.plain
 _calls = itertools.count(1)
+_outputs = []
 
 
 def attention(q, k, v, *, causal=False, scale=None):
@@ -92,6 +93,16 @@ def wrong_just_once(q, k, v, **options):
         open(os.environ["MARK"], "w").close()
         return plain(q, k, v, **options) * math.nan
     return plain(q, k, v, **options)
+
+
+def differs_once(q, k, v):
+    """By one bit, the first time that it gets the same call twice running."""
+    out = plain(q, k, v)
+    is_repeat = bool(_outputs) and torch.equal(_outputs.pop(), out)
+    _outputs.append(out.detach().clone())
+    if is_repeat and out.any() and not out.requires_grad and next(_calls) == 1:
+        return torch.nextafter(out, torch.zeros_like(out))
+    return out
 
 
 def hardly_runs(q, k, v, *, causal, scale):

@@ -3,7 +3,13 @@ import sys
 
 import pytest
 
+from attncheck.harness.data.settings import Settings
 from attncheck.harness.privacy import anonymous
+from attncheck.harness.search.comparison import Comparison
+from attncheck.harness.trial import Step, by_name
+from attncheck.kernels.case import Case
+from attncheck.kernels.properties import PROPERTIES
+from harnessing import Backends
 
 
 @pytest.fixture
@@ -156,6 +162,15 @@ def test_a_worse_note_fails_and_drift_fails_only_past_a_limit(gate, release):
     status, changes = gate(*sides, backend="samples:chosen")
     assert status == 1 and "drift" not in changes and "score_overflow" in changes["note worse"]["summary"]
     assert gate(*sides, "--max-drift", "0", backend="samples:chosen")[1]["drift"]["fails"]
+
+
+def test_a_note_that_does_not_recur_is_no_change():
+    with Backends() as old, Backends() as new:
+        sides = old("zoo:plain"), new("releases:differs_once")
+        determinism = by_name(PROPERTIES, "determinism")
+        comparison = Comparison(*sides, [determinism], Settings(), ())
+        comparison.attempt(Step(determinism, Case(kv_len=4, head_dim=4)))
+    assert comparison.remarks["new"] and not comparison.worse
 
 
 def test_the_gate_can_fail_only_on_what_the_model_meets(gate, release, tmp_path):

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -43,6 +43,7 @@ def call_without_data(adapter, case, device="meta"):
 @settings(max_examples=60)
 @given(cases_for(torch_packed.varlen))
 def test_varlen_attn_takes_our_calls(case):
+    assume(torch_packed.varlen.attncheck_spec.accepts(case))
     call_without_data(torch_packed.varlen, case)
 
 

@@ -21,6 +21,7 @@ def _import_jax() -> None:
     empty_rows="undefined",
     equal_head_dims=True,
     contiguous=True,  # JAX arrays have no strides
+    compiles=True,
     packages=["jax"],
     setup=_import_jax,
     kernel="jax.nn.dot_product_attention, XLA",
@@ -39,6 +40,8 @@ def jax_attention(
     window: tuple[int | None, int | None] | None = None,
     return_lse: bool = False,
 ) -> Any:
+    import functools
+
     import jax
 
     def to_jax(x: Tensor | None) -> Any:
@@ -48,7 +51,9 @@ def jax_attention(
     options.update(mask=to_jax(mask), key_value_seq_lengths=to_jax(kv_lens))
     if window is not None:
         options["local_window_size"] = tuple(q.shape[1] + k.shape[1] if side is None else side for side in window)
-    attend = jax.jit(lambda *inputs: jax.nn.dot_product_attention(*inputs, **options))
+    # JAX keeps its compiles for each function that is jitted, so that must be the same one in every call.
+    static = ("scale", "is_causal", "local_window_size", "return_residual")
+    attend = functools.partial(jax.jit(jax.nn.dot_product_attention, static_argnames=static), **options)
 
     class Attention(torch.autograd.Function):
         @staticmethod

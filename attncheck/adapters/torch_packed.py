@@ -21,6 +21,7 @@ def _import_varlen() -> None:
     equal_head_dims=True,
     layouts=UNIT_STRIDE_ALIGNED,
     empty_lse="inf",
+    accepts=lambda case: case.scale is None or case.scale > 0,
     setup=_import_varlen,
     hint="It needs torch 2.11 or newer on a GPU. On a CPU, try --backend nested.",
 )

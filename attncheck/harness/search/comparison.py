@@ -24,6 +24,7 @@ from attncheck.harness.trial import BaseTrial, Property, Step
 TRACE_EVERY = 8  # steps
 LEAST_SHARE = 0.2  # of the cases, that a side must run
 LEAST_COMPARED = 10
+NOTE_REPEATS = 20
 MOST_FORGIVEN = 15  # seconds
 
 
@@ -185,15 +186,19 @@ class Comparison(Search):
         seen = {"old": _remarks(self.old, step, old), "new": _remarks(self.new, step, new)}
         for side, remarks in seen.items():
             self.remarks[side] |= remarks
-        for changed, side, other, subject, trial in (
-            (self.worse, "new", "old", self.old, old),
-            (self.better, "old", "new", self.new, new),
-        ):
+        for changed, side, other, trial in ((self.worse, "new", "old", old), (self.better, "old", "new", new)):
             unseen = seen[side] - self.remarks[other] - changed
             if unseen and (trial.status == "passed" or (seen[other] and not step.property.weight)):
-                for _ in range(20 if step.property.weight else 0):  # it may be luck, as with determinism
-                    self.remarks[other] |= _remarks(subject, step, subject.attempt(step))
-                changed |= unseen
+                changed |= unseen & self._recurring(step, side) if step.property.weight else unseen
+
+    def _recurring(self, step: Step, side: str) -> set[tuple[str, str]]:
+        """A remark may be luck on either side, as with determinism, so both take the step again."""
+        counts: Counter[tuple[str, str]] = Counter()
+        for name, subject in [("old", self.old), ("new", self.new)] * NOTE_REPEATS:
+            remarks = _remarks(subject, step, subject.attempt(step))
+            self.remarks[name] |= remarks
+            counts.update(remarks if name == side else ())
+        return {remark for remark, times in counts.items() if times >= NOTE_REPEATS / 4}
 
     def _compare_results(self, step: Step, old: BaseTrial, new: BaseTrial) -> None:
         before, after = old.results[-1], new.results[-1]
