@@ -52,6 +52,7 @@ class Planner:
         self.core = self.core_region()
         self.scale: Region | None = None  # production sizes
         self.paths: Region | None = None  # what the open search covers, beside its free draws
+        self.large_paths: Region | None = None  # the same, for cases that cost far more
 
     def core_region(self) -> Region:
         obligations = [Obligation(name, frozenset([("dtype", name)])) for name in self.spec.dtypes]

@@ -63,7 +63,7 @@ class Case(BaseCase):
     bias_holes: MaskPattern | None = None
     bias_shape: MaskShape = "bhqk"
     bias_float32: bool = False
-    key_mask: Literal["right", "left", "both", "empty_row"] | None = None
+    key_mask: Literal["right", "left", "both", "empty_row", "slight"] | None = None
     kv_lens: tuple[int, ...] | None = None  # after any append
     empty_rows: bool = False  # False: every query is given a visible key
 

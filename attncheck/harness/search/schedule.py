@@ -7,9 +7,10 @@ time. So the sequence follows from the seed and the backend's answers, however s
 from __future__ import annotations
 
 import heapq
+import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -27,6 +28,7 @@ from attncheck.harness.worker.pace import growth, work_of, work_up_to_twice
 
 FIRST_SMALL = 60  # turns, in which every property meets a small case
 PATH_EVERY = 2  # turns, one is for a deep path
+LARGE_EVERY = 8  # deep paths, one has a production size
 SMALL, ANY_COST = 1500, 1e9
 DRAWS = 30  # for one turn, before its property is passed over this time
 PICKY = 0.6  # a backend that refuses more than this share gets cases like those that it took
@@ -64,6 +66,14 @@ def _untaught(chosen: Property, case: BaseCase | None) -> Turn | None:
     return Turn(Step(chosen, case), False, False, {}, False, False) if case else None
 
 
+def _path_cases(planner: Planner, seed: str) -> Iterator[BaseCase | None]:
+    assert planner.paths
+    usual = Covering(planner, planner.paths, f"{seed} paths")
+    large = Covering(planner, planner.large_paths, f"{seed} large paths") if planner.large_paths else usual
+    for count in itertools.count(1):
+        yield (usual if count % LARGE_EVERY else large).next_case()
+
+
 @st.composite
 def _turns(draw: Draw, *arguments: Any) -> tuple[BaseCase | None, bool, bool]:
     return cases_for(draw, *arguments), draw(chance("explores", 1 / 4)), draw(chance("takes long", 1 / 32))
@@ -80,9 +90,7 @@ class Schedule:
     ) -> None:
         self.spec, self.seed, self.workload, self.planner = spec, seed, workload, planner
         self.reusable: Sequence[BaseCase] = ()  # if there are any, the turns keep to their shapes
-        self.paths: Covering | None = None
-        if planner and planner.paths and reference in properties:
-            self.paths = Covering(planner, planner.paths, f"{seed} paths")
+        self.paths = _path_cases(planner, seed) if planner and planner.paths and reference in properties else None
         self.queue = [(0.0, index, each) for index, each in enumerate(properties)]
         self.taken = 0
         self._fruitless: Counter[Property] = Counter()  # turns in a row that gave no case
@@ -98,7 +106,7 @@ class Schedule:
         """Properties take turns in proportion to their weights."""
         self.taken += 1
         if self.paths and not self.reusable and self.taken > FIRST_SMALL and self.taken % PATH_EVERY == 0:
-            return _untaught(reference, self.paths.next_case())
+            return _untaught(reference, next(self.paths))
         due, index, chosen = heapq.heappop(self.queue)
         if self.reusable:
             turn = self._on_a_used_shape(str(self.taken), chosen)

@@ -132,7 +132,7 @@ def _key_mask(kept: Array, case: Case, rng: Generator) -> Tensors:
 KEY_MASK = KernelFeature(
     "key_mask",
     keywords=("key_mask",),
-    values=evenly(["right", "left", "both", "empty_row"]),
+    values=evenly(["right", "left", "both", "empty_row", "slight"]),
     hides_keys=True,
     never_with=STORAGE_FIELDS,
     pattern=Pattern(lambda case, rng: patterns.key_mask(case, rng)[:, None, None, :], _key_mask),

@@ -46,6 +46,9 @@ def pattern(name: str, shape: tuple[int, ...], rng: Generator) -> Array:
 
 def key_mask(case: Case, rng: Generator) -> Array:
     keys = np.arange(case.kv_len)
+    if case.key_mask == "slight":  # as in a batch of prompts that are sorted by length
+        real = keys < case.kv_len - np.ceil(rng.uniform(0.03, 0.2, (case.batch, 1)) * (case.kv_len - 1))
+        return real if rng.random() < 0.6 else real[:, ::-1].copy()
     cuts = np.sort([[edge(rng, case.kv_len) for _ in range(2)] for _ in range(min(case.batch, 5))])
     first, last = np.resize(cuts, (case.batch, 2)).T[:, :, None]
     if case.key_mask == "left":

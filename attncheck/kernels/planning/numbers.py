@@ -13,6 +13,7 @@ SHOW_LITTLE = {"mask": ("all", "none", "rows", "last_only"), "bias_holes": ("non
 # Scores, and V. Bands would widen the bound of a gradient, and equal scores hide all that is done to them.
 TELLING = {("sparse", "normal"): 2, ("sparse", "bands"): 3, ("normal", "bands"): 0.5}
 OVER_TILES = {"pinholes": 2, "documents": 1.5, "blocks": 1.5, "prefix": 1}  # patterns that only a large mask shows
+SWAMPING_KEYS = 200  # beside more, a sink near 0 has no weight to speak of
 OFFSETS = {-100.0: 3, -200.0: 2, 100.0: 2, -1e5: 2, 1e5: 1.5, -2e4: 1, 16.0: 0.3}
 TELLING_IN_BACKWARD = {("sparse", "normal"): 4, ("sparse", "one_hot"): 1}
 
@@ -29,7 +30,12 @@ def telling(draw: Draw, case: Case, spec: Spec) -> Case:
     if case.bias == "zero":
         case = case.edit(bias="normal")
     weak = [name for name in ("bias_holes", "sinks") if getattr(case, name) in SHOW_LITTLE[name]]
-    return fit(case.edit(**{name: "normal" if name == "sinks" else None for name in weak}), spec)
+    case = case.edit(**{name: "normal" if name == "sinks" else None for name in weak})
+    if case.key_mask and case.kv_len > 1024:  # the other recipes cut at the edge of an early tile
+        case = case.edit(key_mask="slight")
+    if case.sinks and case.kv_len > SWAMPING_KEYS and not (case.window or case.chunk or case.alibi):
+        case = case.without("far_sinks").edit(sinks="high")
+    return fit(case, spec)
 
 
 def with_equal_weights(draw: Draw, case: Case, spec: Spec) -> Case:

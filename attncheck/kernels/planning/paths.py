@@ -11,7 +11,7 @@ import random
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
-from attncheck.harness.choices import Draw, chance, one_of, weighted
+from attncheck.harness.choices import Draw, chance, weighted
 from attncheck.harness.data.feature import Weights
 from attncheck.harness.planner import Region, Row
 from attncheck.kernels.case import Case
@@ -23,6 +23,7 @@ from attncheck.kernels.planning.numbers import telling, with_any_values, with_eq
 from attncheck.kernels.planning.options import Options, pick
 
 CANDIDATES = 5
+ONE_NARROWING = 0.7  # the share of cases
 AXES = ("dtype", "head_dim", "lengths", "group size", "grads", "causal")
 GROUPS = {1: 3, 2: 2, 4: 2, 8: 1, 3: 0.5, 5: 0.3, 6: 0.5, 7: 0.4, 16: 0.4}
 OPTION_DENSITIES = {0.15: 1, 0.4: 2, 0.55: 3}
@@ -35,8 +36,6 @@ class Lengths(NamedTuple):
     queries: Weights | None  # None: as many as keys
     keys: Weights
     backward: float = 0.45  # its share of the cases: nobody trains through a decoding step, and large ones are costly
-    batch: int | None = None  # if that is what the class is about
-    heads: tuple[int, ...] = ()
 
 
 CLASSES = {
@@ -48,14 +47,6 @@ CLASSES = {
     "long prefill": Lengths(0.15, None, {384: 1, 512: 3, 640: 1, 1024: 0.5}),
     "chunked prefill": Lengths(1.8, {32: 1, 64: 3, 80: 1.5, 128: 2}, {128: 3, 192: 2, 256: 3, 512: 1, 1024: 0.4}),
     "cross attention": Lengths(0.4, {96: 1, 128: 2, 192: 0.5, 256: 0.5}, {16: 1, 64: 2, 77: 1}),
-    # One production size at a time, so that each meets every option.
-    "very long decode": Lengths(0.15, {1: 2, 2: 1}, {8192: 1, 16384: 1, 40000: 1.5, 66000: 1}, backward=0),
-    "prefill on a long cache": Lengths(0.15, {128: 1, 256: 2, 512: 1}, {2560: 2, 4352: 2, 8192: 0.5}, backward=0.15),
-    "very long prefill": Lengths(0.08, None, {2112: 1, 2304: 1}, backward=0.1),
-    "many sequences": Lengths(0.1, {1: 3, 4: 1}, {32: 1, 64: 1}, backward=0, batch=288),
-    "dozens of sequences": Lengths(0.1, {1: 3, 4: 1}, {256: 1, 512: 1}, backward=0, batch=40),
-    "many heads": Lengths(0.1, None, {128: 1, 256: 1, 512: 1.5}, backward=0.1, heads=(20, 28, 36)),
-    "many tiles": Lengths(0.1, None, {64: 2, 128: 1}, backward=0.1, batch=9, heads=(16, 18)),
 }
 
 
@@ -67,6 +58,8 @@ class Paths:
         self.features = [FEATURE_OF[name] for name in options.names if not FEATURE_OF[name].on_request]
         # Fast paths take no mask, and none is chosen by the scale.
         self.dispatched = [each for each in self.features if not each.pattern and each.field != "scale"]
+        # Each leaves a query few keys, and so hides what another does to the rest. A model has one at most.
+        self.narrowing = [each.field for each in self.dispatched if each.positional and each.of_the_model]
 
     def _can_have(self, lengths: Lengths) -> bool:
         if lengths.queries is None:
@@ -83,6 +76,8 @@ class Paths:
         density = pick(rng, OPTION_DENSITIES)
         chances = {each.field: density for each in self.dispatched}
         chances |= {each.field: density / 2.5 for each in self.features if each not in self.dispatched}
+        if len(self.narrowing) > 1 and rng.random() < ONE_NARROWING:
+            chances |= dict.fromkeys(self.narrowing, 0.0) | {rng.choice(self.narrowing): min(1.0, 2 * density)}
         likelier = {"causal": 0.5, "grads": self.classes[name].backward}
         chances |= {name: share for name, share in likelier.items() if name in self.options.switches}
         shared = {"lengths": name} | {name: pick(rng, self.factors[name]) for name in ("head_dim", "dtype")}
@@ -101,11 +96,10 @@ class Paths:
         name, lengths, group = row["lengths"], self.classes[row["lengths"]], row["group size"]
         kv_len = draw(weighted(f"keys in {name}", lengths.keys))
         q_len = draw(weighted(f"queries in {name}", lengths.queries)) if lengths.queries else kv_len
-        batch = lengths.batch or draw(weighted("path batch", {1: 2, 2: 4, 3: 1, 4: 1, 8: 0.5}))
+        batch = draw(weighted("path batch", {1: 2, 2: 4, 3: 1, 4: 1, 8: 0.5}))
         heads = group * draw(weighted("path kv_heads", {1: 2, 2: 4, 4: 1, 8: 1}))
-        heads = draw(one_of("path heads", lengths.heads)) if lengths.heads else heads
         case, features = draw_sized(draw, self.options, row, Sizes(batch, heads, q_len, kv_len), group)
-        case = self._cut_down(draw, case, lengths)
+        case = self._cut_down(draw, case)
         if case.scores > 2**20 or draw(chance("shared masks", 0.7)):
             case = case.edit(mask_shape="b1qk", bias_shape="11qk" if case.scores > 2**20 else "1hqk")
         if draw(chance("own layouts", 0.3)) and case.scores < 2**18:
@@ -116,17 +110,16 @@ class Paths:
             recipe = telling
         return recipe(draw, case, self.spec)  # type: ignore[no-any-return]
 
-    def _cut_down(self, draw: Draw, case: Case, lengths: Lengths) -> Case:
+    def _cut_down(self, draw: Draw, case: Case) -> Case:
         allowance = draw(weighted("path allowance", ALLOWANCES))
         names = draw(weighted("cut first", {("batch", "kv_heads"): 1, ("kv_heads", "batch"): 2}))
-        names = [name for name in names if not {"batch": lengths.batch, "kv_heads": lengths.heads}[name]]
         # Two batch rows or KV heads show what one cannot, so the second size is often left at that.
         cuts = list(itertools.product((2, 1), names))[: 3 if draw(chance("keeps two", 0.55)) else 4]
         for most, name in cuts:
             if cost(case) > allowance:
                 case = case.edit(**{name: min(most, getattr(case, name))})
         for most, price in ((7, 500_000), (4, 1_000_000), (2, 1_500_000), (1, 3_000_000)):
-            if cost(case) > max(allowance, price) and case.q_len > 16 and not lengths.heads:
+            if cost(case) > max(allowance, price) and case.q_len > 16:
                 case = case.edit(group=min(most, case.group))
         for dim in (128, 64, 32, 16):
             if case.elements > MOST_ELEMENTS or case.scores > 2**21:

@@ -13,6 +13,7 @@ from attncheck.kernels.features import FIELD_OF_KEYWORD
 from attncheck.kernels.oracle.equal_weights import NOT_WITH
 from attncheck.kernels.planning import numbers
 from attncheck.kernels.planning.core import Core
+from attncheck.kernels.planning.large_paths import LargePaths
 from attncheck.kernels.planning.options import Options
 from attncheck.kernels.planning.own_model import OwnModel
 from attncheck.kernels.planning.paths import Paths
@@ -30,6 +31,7 @@ class KernelPlanner(Planner):
         self._core = Core(options)
         super().__init__(spec)
         self.scale, self.paths = Production(options, goes_far).region(), Paths(options).region()
+        self.large_paths = LargePaths(options).region()
         self._model = OwnModel(options, workload) if workload else None
         if self._model:
             self.core, self.scale = self._model.added_to(self.core, self.scale)
