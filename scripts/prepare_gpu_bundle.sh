@@ -3,7 +3,7 @@
 #
 #   scripts/prepare_gpu_bundle.sh [PYTHON_VERSION]      that of the GPU machine; 3.12 by default
 #
-# Writes three archives of under 64 MiB each into gpu-bundle/: harness (with xformers), flash2-source and flash4.
+# Writes three archives into gpu-bundle/: harness (with xformers), flash2-source and flash4.
 # SKIP_FLASH4=1 leaves out the last, which takes minutes to pack.
 set -euo pipefail
 cd "$(dirname "$0")/.."

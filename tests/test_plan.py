@@ -209,6 +209,17 @@ def test_a_compiling_kernel_is_shrunk_in_few_compiles(backends):
     assert len(meter.shapes) <= 40
 
 
+@pytest.mark.parametrize("option", ["window", "chunk", "alibi", "key_mask", "kv_lens", "grads"])
+def test_each_production_size_meets_each_option_with_no_other_to_hide_it(option):
+    planner = KIND.planner(DENSE, None, False)
+    covering = Covering(planner, planner.large_paths, "0")
+    others = {"window", "chunk", "alibi", "key_mask"} - {option}
+    cases = [covering.next_case() for _ in range(54)]
+    sizes = [measures(case) for case in cases if case.has(option) and not any(map(case.has, others))]
+    for name, least in {"keys": 32769, "each way": 2049, "batch rows": 257, "heads": 65}.items():
+        assert any(each[name] >= least for each in sizes)
+
+
 def test_the_open_search_covers_each_three_of_what_kernels_dispatch_on(backends):
     schedule = CountedSearch(backends("zoo:plain"), 0, plan=True).schedule
     cases = [turn.step.case for turn in (schedule.next() for _ in range(6000)) if turn]
