@@ -14,6 +14,8 @@ from attncheck.harness.search.covering import Covering
 from attncheck.harness.trial import Step, reference
 from attncheck.kernels.case import Case
 from attncheck.kernels.kind import KIND
+from attncheck.kernels.planning.large_paths import LargePaths
+from attncheck.kernels.planning.options import Options
 from attncheck.kernels.planning.production import measures
 from attncheck.reports.merge import merge
 from attncheck.reports.rendering import full_verdict
@@ -209,12 +211,11 @@ def test_a_compiling_kernel_is_shrunk_in_few_compiles(backends):
     assert len(meter.shapes) <= 40
 
 
-@pytest.mark.parametrize("option", ["window", "chunk", "alibi", "key_mask", "kv_lens", "grads"])
+@pytest.mark.parametrize("option", ["window", "alibi", "key_mask", "kv_lens", "grads"])
 def test_each_production_size_meets_each_option_with_no_other_to_hide_it(option):
-    planner = KIND.planner(DENSE, None, False)
-    covering = Covering(planner, planner.large_paths, "0")
-    others = {"window", "chunk", "alibi", "key_mask"} - {option}
-    cases = [covering.next_case() for _ in range(54)]
+    covering = Covering(KIND.planner(DENSE, None, False), LargePaths(Options(DENSE)).region(), "0")
+    others = {"window", "alibi", "key_mask"} - {option}
+    cases = [covering.next_case() for _ in range(36)]
     sizes = [measures(case) for case in cases if case.has(option) and not any(map(case.has, others))]
     for name, least in {"keys": 32769, "each way": 2049, "batch rows": 257, "heads": 65}.items():
         assert any(each[name] >= least for each in sizes)

@@ -51,8 +51,8 @@ class Planner:
         self.spec: Any = spec
         self.core = self.core_region()
         self.scale: Region | None = None  # production sizes
-        self.paths: Region | None = None  # what the open search covers, beside its free draws
-        self.large_paths: Region | None = None  # the same, for cases that cost far more
+        # What the open search covers, beside its free draws; each with its number of cases in a round.
+        self.paths: Sequence[tuple[Region, int]] = ()
 
     def core_region(self) -> Region:
         obligations = [Obligation(name, frozenset([("dtype", name)])) for name in self.spec.dtypes]

@@ -28,7 +28,6 @@ from attncheck.harness.worker.pace import growth, work_of, work_up_to_twice
 
 FIRST_SMALL = 60  # turns, in which every property meets a small case
 PATH_EVERY = 2  # turns, one is for a deep path
-LARGE_EVERY = 8  # deep paths, one has a production size
 SMALL, ANY_COST = 1500, 1e9
 DRAWS = 30  # for one turn, before its property is passed over this time
 PICKY = 0.6  # a backend that refuses more than this share gets cases like those that it took
@@ -67,11 +66,10 @@ def _untaught(chosen: Property, case: BaseCase | None) -> Turn | None:
 
 
 def _path_cases(planner: Planner, seed: str) -> Iterator[BaseCase | None]:
-    assert planner.paths
-    usual = Covering(planner, planner.paths, f"{seed} paths")
-    large = Covering(planner, planner.large_paths, f"{seed} large paths") if planner.large_paths else usual
-    for count in itertools.count(1):
-        yield (usual if count % LARGE_EVERY else large).next_case()
+    one_round: list[Covering] = []
+    for index, (region, count) in enumerate(planner.paths):
+        one_round += [Covering(planner, region, f"{seed} paths {index}")] * count
+    return (covering.next_case() for covering in itertools.cycle(one_round))
 
 
 @st.composite

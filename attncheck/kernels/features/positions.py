@@ -48,6 +48,8 @@ def _draw_window(draw: Draw, case: Case, spec: Spec, hides_keys: bool = False) -
     def side(name: str) -> int:
         if draw(chance(f"wide {name}", 0.06)):  # as models have, on a short prompt
             return int(draw(one_of(f"wide {name}", (2**8, 2**12, 2**15, 2**16, 2**17))))
+        if hides_keys and name == "right" and case.q_len > case.kv_len + 1 and draw(chance("past the keys", 0.6)):
+            return (case.q_len + case.kv_len) // 2 - 1  # the first queries sit before the first key
         if hides_keys:
             return 0 if draw(chance(f"no {name}", 0.1)) else inside(draw, name, case.kv_len)
         return distance(draw, name, max(case.q_len, case.kv_len))

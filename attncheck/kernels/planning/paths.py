@@ -36,6 +36,7 @@ class Lengths(NamedTuple):
     queries: Weights | None  # None: as many as keys
     keys: Weights
     backward: float = 0.45  # its share of the cases: nobody trains through a decoding step, and large ones are costly
+    causal: float = 0.5
 
 
 CLASSES = {
@@ -46,7 +47,7 @@ CLASSES = {
     "prefill": Lengths(1.4, None, {128: 6, 192: 1, 256: 1.5, 320: 0.3}),
     "long prefill": Lengths(0.15, None, {384: 1, 512: 3, 640: 1, 1024: 0.5}),
     "chunked prefill": Lengths(1.8, {32: 1, 64: 3, 80: 1.5, 128: 2}, {128: 3, 192: 2, 256: 3, 512: 1, 1024: 0.4}),
-    "cross attention": Lengths(0.4, {96: 1, 128: 2, 192: 0.5, 256: 0.5}, {16: 1, 64: 2, 77: 1}),
+    "cross attention": Lengths(0.5, {96: 1, 128: 2, 192: 0.5, 256: 0.5}, {16: 1, 64: 2, 77: 1}, causal=0.2),
 }
 
 
@@ -78,7 +79,7 @@ class Paths:
         chances |= {each.field: density / 2.5 for each in self.features if each not in self.dispatched}
         if len(self.narrowing) > 1 and rng.random() < ONE_NARROWING:
             chances |= dict.fromkeys(self.narrowing, 0.0) | {rng.choice(self.narrowing): min(1.0, 2 * density)}
-        likelier = {"causal": 0.5, "grads": self.classes[name].backward}
+        likelier = {"causal": self.classes[name].causal, "grads": self.classes[name].backward}
         chances |= {name: share for name, share in likelier.items() if name in self.options.switches}
         shared = {"lengths": name} | {name: pick(rng, self.factors[name]) for name in ("head_dim", "dtype")}
         for _ in range(CANDIDATES):

@@ -19,6 +19,7 @@ from attncheck.kernels.planning.own_model import OwnModel
 from attncheck.kernels.planning.paths import Paths
 from attncheck.kernels.planning.production import Production, measures, regime_levels
 from attncheck.kernels.planning.sensitivity import Sensitivity
+from attncheck.kernels.planning.strided_paths import StridedPaths
 
 UNEQUAL = [FIELD_OF_KEYWORD[keyword] for keyword in NOT_WITH]
 
@@ -30,8 +31,12 @@ class KernelPlanner(Planner):
         options = Options(spec)
         self._core = Core(options)
         super().__init__(spec)
-        self.scale, self.paths = Production(options, goes_far).region(), Paths(options).region()
-        self.large_paths = LargePaths(options).region()
+        self.scale = Production(options, goes_far).region()
+        self.paths = [
+            (Paths(options).region(), 7),
+            (StridedPaths(self._core).region(), 2),
+            (LargePaths(options).region(), 1),
+        ]
         self._model = OwnModel(options, workload) if workload else None
         if self._model:
             self.core, self.scale = self._model.added_to(self.core, self.scale)
