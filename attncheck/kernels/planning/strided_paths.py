@@ -17,9 +17,11 @@ from attncheck.kernels.planning.numbers import with_any_values
 from attncheck.kernels.planning.options import pick
 
 CANDIDATES = 6
-AXES = ("layout", "pattern", "edge", "relation", "grads")
+AXES = ("layout", "pattern", "relation", "grads")
 KEYS = {sizes.ONE_TILE: 3, sizes.SOME_TILES: 2}
 CHANCES = {"grads": 0.3, "window": 0.25}
+# A tail of one key shows nearly every mistake in a tail.
+EDGES = {sizes.ONE_PAST: 6, sizes.ONE_SHORT: 1, sizes.RAGGED: 1, sizes.WHOLE: 2}
 HEAD_DIMS = (8, 16, 32)
 
 
@@ -28,11 +30,12 @@ class StridedPaths:
         self.core, self.options, self.spec = core, core.options, core.spec
         layouts = [each for each in FEATURE_OF["k_layout"].values_for(self.spec) if each != "huge_stride"]
         patterns: list[str | None] = [name for name in ("mask", "bias") if name in self.options.names]
-        self.factors = {name: core.factors[name] for name in ("dtype", "variant", "edge", "relation")}
+        self.factors = {name: core.factors[name] for name in ("dtype", "variant", "relation")}
         self.factors |= {
             "layout": dict.fromkeys(layouts or ["contiguous"], 1),
             "pattern": dict.fromkeys(patterns or [None], 1),
             "keys": KEYS,
+            "edge": EDGES,
             "head_dim": dict.fromkeys(HEAD_DIMS, 1),
         }
 
