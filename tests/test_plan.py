@@ -12,6 +12,7 @@ from attncheck.harness.data.workload import Workload
 from attncheck.harness.faults.triage import Triage
 from attncheck.harness.search.covering import Covering
 from attncheck.harness.trial import Step, reference
+from attncheck.harness.worker.pace import Pace
 from attncheck.kernels.case import Case
 from attncheck.kernels.kind import KIND
 from attncheck.kernels.planning.large_paths import LargePaths
@@ -122,6 +123,14 @@ def test_sizes_that_a_backend_is_too_slow_for_are_named_and_are_no_finding(backe
     report = report_of(search)
     assert report.status == Status.PASSED and "out of reach: " in full_verdict(report)
     assert report.runs[0].strength.scale["4,096 tokens each way"] == "out of reach"
+
+
+@pytest.mark.parametrize(("seconds", "may_be_slow"), [(4.0, True), (0.01, False)])
+def test_a_timeout_is_no_hang_where_a_smaller_case_was_slow_already(seconds, may_be_slow):
+    pace, case = Pace(), Case(q_heads=4, kv_heads=4, q_len=256, kv_len=256)
+    for heads in (1, 2, 4):
+        pace.record(case.edit(kv_heads=heads, group=1), seconds * heads / 4)
+    assert pace.may_only_be_slow(case.edit(kv_heads=32, group=1), timeout=60) == may_be_slow
 
 
 def test_shards_divide_the_plan_and_their_merge_is_judged_whole(backends):

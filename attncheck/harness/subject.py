@@ -152,10 +152,10 @@ class Subject:
         if result.message:
             result.message = anonymous(result.message)
 
-        if result.status == "hang" and self.pace.may_only_be_slow(case):
+        if result.status == "hang" and self.pace.may_only_be_slow(case, self.timeout):
             if self._least_patience >= self.timeout:
                 self.unfinished.append(case)
-            return Result("unfinished", "it ran past the timeout, on a case far larger than any that it has finished")
+            return Result("unfinished", "it ran past the timeout, on a case that is large for its pace")
         if result.lacked_memory and could_not_have_fitted(case, result, self.process.pid):
             self.restart()
             return Result("declined", "it ran out of memory, on a case too large for what was free", lacked_memory=True)

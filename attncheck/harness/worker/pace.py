@@ -52,10 +52,11 @@ class Pace:
         for seen, seconds in timings.items():
             yield seconds * growth(seen, work)
 
-    def may_only_be_slow(self, case: BaseCase) -> bool:
-        """A large case, far past any that has finished, cannot be told from a hang: time may grow faster than size."""
+    def may_only_be_slow(self, case: BaseCase, timeout: float) -> bool:
+        """Whether a large case cannot be told from a hang. Time may grow faster than size, and a machine be busy."""
         work, finished = work_of(case), self.fastest.get(case.kind.path(case), {})
-        return case.kind.is_large(case) and all(growth(seen, work) > 16 for seen in finished)
+        is_far_past_all = all(growth(seen, work) > 16 for seen in finished)
+        return case.kind.is_large(case) and (is_far_past_all or 8 * self.estimate(case) > timeout)
 
     @property
     def patience(self) -> float:
