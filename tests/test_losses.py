@@ -163,7 +163,6 @@ def test_a_stopped_run_leaves_no_orphan(tmp_path, stop):
     wait_for(lambda: all(map(has_ended, started)))
 
 
-@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="this system has no real-time signals")
 def test_a_lost_device_is_laid_to_its_call_and_hides_no_other_fault(backends):
     search = CountedSearch(backends("unlucky:loses_its_device_when_causal"), 150, [reference])
     search.run()
@@ -174,6 +173,7 @@ def test_a_lost_device_is_laid_to_its_call_and_hides_no_other_fault(backends):
     assert search.tallies["reference"].checked > 50 and not search.tallies["reference"].declined
 
 
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="this system has no real-time signals")
 def test_a_real_time_signal_is_a_crash(backends):
     outcome = backends("unlucky:dies_of_a_real_time_signal").attempt(Step(reference, Case(causal=True)))
     assert outcome.failure.symptom == "crash" and f"signal {signal.SIGRTMIN + 3}" in outcome.reason

@@ -189,7 +189,9 @@ class Comparison(Search):
         for changed, side, other, trial in ((self.worse, "new", "old", old), (self.better, "old", "new", new)):
             unseen = seen[side] - self.remarks[other] - changed
             if unseen and (trial.status == "passed" or (seen[other] and not step.property.weight)):
-                changed |= unseen & self._recurring(step, side) if step.property.weight else unseen
+                if step.property.weight:
+                    unseen &= self._recurring(step, side)
+                changed |= unseen
 
     def _recurring(self, step: Step, side: str) -> set[tuple[str, str]]:
         """A remark may be luck on either side, as with determinism, so both take the step again."""

@@ -65,6 +65,14 @@ def draw_sized(draw: Draw, options: Options, row: Row, sizes: Sizes, group: int)
     return case.edit(**details, empty_rows=case.q_len > case.kv_len), features
 
 
+def with_narrower_heads(case: Case, most_elements: int, most_scores: int) -> Case:
+    """Only if it is past either limit."""
+    for dim in (128, 64, 32, 16):
+        if case.elements > most_elements or case.scores > most_scores:
+            case = case.edit(head_dim=min(dim, case.head_dim), v_dim=None)
+    return case
+
+
 def with_long_sequences(draw: Draw, case: Case, features: list[KernelFeature], spec: Spec) -> Case:
     """The features whose values depend on the sizes. The free draws of those keep sequences short and few."""
     start = draw(one_of("first share", range(1, len(SHARES))))

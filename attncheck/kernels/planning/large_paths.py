@@ -10,12 +10,18 @@ from attncheck.harness.choices import Draw, one_of
 from attncheck.harness.planner import Region, Row
 from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURE_OF
-from attncheck.kernels.planning.as_in_models import Sizes, draw_sized, factors_of, with_long_sequences
+from attncheck.kernels.planning.as_in_models import (
+    Sizes,
+    draw_sized,
+    factors_of,
+    with_long_sequences,
+    with_narrower_heads,
+)
 from attncheck.kernels.planning.numbers import telling
 from attncheck.kernels.planning.options import Options, pick
 from attncheck.kernels.planning.production import TOO_WIDE_FOR_SCALE
 
-MOST_ELEMENTS = 2**20
+MOST_ELEMENTS, MOST_SCORES = 2**20, 2**22
 GROUPS = (1, 2, 4)
 # Each is as small as it can be in all other ways. Head counts are those of models, and fill no whole group of 8.
 SIZES = {
@@ -61,9 +67,7 @@ class LargePaths:
         sizes = draw(one_of(row["size"], self.sizes[row["size"]]))
         groups = [each for each in GROUPS if sizes.q_heads % each == 0 and (each == 1 or self.spec.gqa)]
         case, features = draw_sized(draw, self.options, row, sizes, draw(one_of("large group", groups)))
-        for dim in (128, 64, 32, 16):
-            if case.elements > MOST_ELEMENTS or case.scores > 2**22:
-                case = case.edit(head_dim=min(dim, case.head_dim), v_dim=None)
+        case = with_narrower_heads(case, MOST_ELEMENTS, MOST_SCORES)
         if case.grads:
             case = case.edit(grads=("q", "k", "v"))
         return telling(draw, with_long_sequences(draw, case, features, self.spec), self.spec)

@@ -17,7 +17,13 @@ from attncheck.harness.planner import Region, Row
 from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURE_OF
 from attncheck.kernels.generation.cost import cost
-from attncheck.kernels.planning.as_in_models import Sizes, draw_sized, factors_of, with_long_sequences
+from attncheck.kernels.planning.as_in_models import (
+    Sizes,
+    draw_sized,
+    factors_of,
+    with_long_sequences,
+    with_narrower_heads,
+)
 from attncheck.kernels.planning.layouts import with_layouts
 from attncheck.kernels.planning.numbers import telling, with_any_values, with_equal_weights
 from attncheck.kernels.planning.options import Options, pick
@@ -28,7 +34,7 @@ AXES = ("dtype", "head_dim", "lengths", "group size", "grads", "causal")
 GROUPS = {1: 3, 2: 2, 4: 2, 8: 1, 3: 0.5, 5: 0.3, 6: 0.5, 7: 0.4, 16: 0.4}
 OPTION_DENSITIES = {0.15: 1, 0.4: 2, 0.55: 3}
 ALLOWANCES = {50_000: 7, 250_000: 2.5, 1_500_000: 0.3}  # of cost, beyond which batch rows and heads are cut
-MOST_ELEMENTS = 2**19
+MOST_ELEMENTS, MOST_SCORES = 2**19, 2**21
 
 
 class Lengths(NamedTuple):
@@ -122,7 +128,4 @@ class Paths:
         for most, price in ((7, 500_000), (4, 1_000_000), (2, 1_500_000), (1, 3_000_000)):
             if cost(case) > max(allowance, price) and case.q_len > 16:
                 case = case.edit(group=min(most, case.group))
-        for dim in (128, 64, 32, 16):
-            if case.elements > MOST_ELEMENTS or case.scores > 2**21:
-                case = case.edit(head_dim=min(dim, case.head_dim), v_dim=None)
-        return case
+        return with_narrower_heads(case, MOST_ELEMENTS, MOST_SCORES)
