@@ -17,6 +17,7 @@ import torch
 from common import part_of
 
 import blind
+import held_out
 import paced
 import zoo
 from attncheck.harness.data.settings import Settings
@@ -27,7 +28,7 @@ from peers import RECIPES
 from zoo.serving_kernel import ServingKernel
 
 SECONDS = Settings().search_seconds
-SUITES = {"zoo": zoo, "blind": blind}
+SUITES = {"zoo": zoo, "blind": blind, "held_out": held_out}
 SERVING = {name for name, kernel in zoo.CORRECT.items() if isinstance(kernel, ServingKernel)}
 SERVING |= {name for name, fault in zoo.FAULTS.items() if fault.serving}
 # attncheck's default run, its plan alone, and its default run on a kernel at each of the paces.

@@ -14,6 +14,7 @@ from attncheck.harness.choices import Draw, below
 from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.findings import Outcome
 from attncheck.harness.data.spec import BaseSpec
+from attncheck.harness.sweep import Choices
 
 Level = tuple[str, Any]
 Row = dict[str, Any]
@@ -40,6 +41,14 @@ class Region(NamedTuple):
     shapes: int = 0  # at least so many, if the obligations need fewer
     calls: int = 1  # on each shape
     combinations: Callable[[Row], Iterable[Hashable]] = pairs_in  # a row is better the more of these are new
+
+
+class Recipe(NamedTuple):
+    """All that one case is drawn from."""
+
+    region: Region
+    row: Row
+    choices: Choices
 
 
 class Planner:

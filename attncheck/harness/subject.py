@@ -66,9 +66,11 @@ class Subject:
     def device_type(self) -> str:
         return self.device.partition(":")[0]
 
-    def attempt(self, step: Step, reusing: BaseTrial | None = None, trace: bool = False) -> BaseTrial:
+    def attempt(
+        self, step: Step, reusing: BaseTrial | None = None, trace: bool = False, records_branches: bool = False
+    ) -> BaseTrial:
         """`reusing`, another trial of the same step, saves building the call and its reference again."""
-        trial = self._trial_of(step.case, trace)
+        trial = self._trial_of(step.case, trace, records_branches)
         if reusing and reusing.spec == self.spec:
             trial.reuse(reusing)
         trial.conduct(step.property.check)
@@ -84,8 +86,8 @@ class Subject:
         trial.conduct(decline)
         return trial
 
-    def _trial_of(self, case: BaseCase, trace: bool = False) -> BaseTrial:
-        execute = functools.partial(self.execute, trace=trace)
+    def _trial_of(self, case: BaseCase, trace: bool = False, records_branches: bool = False) -> BaseTrial:
+        execute = functools.partial(self.execute, trace=trace, records_branches=records_branches)
         return self.kind.trial_type(case, self.spec, execute, self.device)  # type: ignore[no-any-return]
 
     def ask(self, method: str, *arguments: Any) -> Any:
@@ -131,19 +133,24 @@ class Subject:
         return self.ask("refuses", case) if self.has_predicate else None
 
     def execute(
-        self, call: BaseCall, first: bool = True, meanwhile: Callable[[], object] | None = None, trace: bool = False
+        self,
+        call: BaseCall,
+        first: bool = True,
+        meanwhile: Callable[[], object] | None = None,
+        trace: bool = False,
+        records_branches: bool = False,
     ) -> Result:
         """Makes one call, and gives its arrays back in the contract's layout.
 
         `meanwhile` is work that will be needed if the call returns, and that may run beside it.
-        `trace` also records which kernels, and which of the backend's own lines, ran.
         """
         case = call.case
         if reason := self._predicate_refuses(case):
             return Result("declined", reason)
         if self._declined_last or (case.grads and not self.differentiable):
             meanwhile = None  # it may well be wasted
-        request = self.kind.present(call, self.spec)._replace(first=first, trace=trace)
+        request = self.kind.present(call, self.spec)
+        request = request._replace(first=first, trace=trace, records_branches=records_branches)
         result = self.process.execute(request, self._timeout_for(case), meanwhile)
         if result.status == "crash" and result.lacked_memory:  # the kill comes from outside, so once proves nothing
             result = self.process.execute(request, self._timeout_for(case))

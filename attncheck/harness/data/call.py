@@ -61,7 +61,17 @@ class Request(NamedTuple):
     refilled: bool = False  # a call on the same inputs, negated, comes first
     between: dict[str, Any] | None = None  # the options of another forward call, to make before backward
     first: bool = True  # no earlier output is being watched
-    trace: bool = False
+    trace: bool = False  # records which kernels, and which of the backend's own lines, ran
+    records_branches: bool = False
+
+
+class Branch(NamedTuple):
+    """One way through a condition in the backend's Python code."""
+
+    file: str
+    function: int  # its first line
+    source: int  # offsets in its bytecode
+    target: int
 
 
 @dataclass(frozen=True)
@@ -96,6 +106,7 @@ class Result:
     has_gradients: bool = False
     kernels: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)  # of the backend's own file, that ran
+    branches: list[Branch] = field(default_factory=list)
     seconds: float = 0.0
     grown_bytes: int = 0  # the most memory that the worker has held so far, beyond what it started with
 

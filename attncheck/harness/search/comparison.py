@@ -67,7 +67,7 @@ class Comparison(Search):
     def attempt(self, step: Step) -> BaseTrial:
         trace = self.steps % TRACE_EVERY == 0
         started = time.monotonic()
-        new = self.new.attempt(step, trace=trace)
+        new = self.new.attempt(step, trace=trace, records_branches=self.wants_branches)
         old = attempt_within_limits(self.old, step, self.new, new, trace)
         self._forgive_one_stall(time.monotonic() - started)
         self.old_trial, tally = old, self.old_tallies.setdefault(step.property.name, Tally())

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from attncheck.harness.choices import Draw
 from attncheck.harness.data.case import BaseCase
-from attncheck.harness.planner import Obligation, Planner, Region, Row
+from attncheck.harness.planner import Obligation, Planner, Recipe, Region, Row
 from attncheck.harness.sweep import Dealt, draw_from
 
 DRAWS = 24  # for one obligation, before the backend's limits are taken to leave it no case
@@ -34,6 +34,12 @@ def _strategy(draw: Draw, body: Callable[..., Any], arguments: tuple[Any, ...]) 
 def drawn(body: Callable[..., Any], *arguments: Any, rng: random.Random, dealt: Dealt | None = None) -> Any:
     """One example of the Hypothesis strategy that has this body."""
     return draw_from(_strategy(body, arguments), rng, dealt=dealt)[0]
+
+
+def drawn_from(recipe: Recipe, rng: random.Random, dealt: Dealt | None = None) -> tuple[BaseCase | None, Recipe]:
+    """A case, and its recipe with the choices that were left open."""
+    case, choices = draw_from(_strategy(recipe.region.draw, (recipe.row,)), rng, recipe.choices, dealt)
+    return case, recipe._replace(choices=choices)
 
 
 def meets(planner: Planner, case: BaseCase, obligations: list[Obligation]) -> list[Obligation]:
@@ -60,13 +66,14 @@ class Covering:
             yield Shape(number, case, met)
             number += case is not None
         for filler in range(number, self.region.shapes):
-            if case := self.next_case():
+            case, _ = self.next_case()
+            if case:
                 yield Shape(filler, case, [])
 
-    def next_case(self) -> BaseCase | None:
+    def next_case(self) -> tuple[BaseCase | None, Recipe]:
         row = self._best_row({})
         self.seen.update(self.region.combinations(row))
-        return drawn(self.region.draw, row, rng=self.rng, dealt=self.dealt)  # type: ignore[no-any-return]
+        return drawn_from(Recipe(self.region, row, {}), self.rng, self.dealt)
 
     def _case_for(self, aim: Obligation) -> tuple[BaseCase | None, list[Obligation]]:
         for attempt in range(DRAWS):

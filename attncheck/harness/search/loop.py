@@ -176,6 +176,7 @@ class Search:
         self.turn, returned = turn, self.subject.returned
         trial = self.take(turn.step, turn)
         self.turn = None
+        self.schedule.learn_branches(turn, trial.results[0].branches if trial and trial.results else ())
         if trial is None or not turn.teaches:
             return
         broke = trial.failure is not None and trial.failure.claim is None
@@ -194,6 +195,7 @@ class Search:
             return None
         if turn and not self._affordable(step, turn):
             count(tally.unchecked, "too large for this backend's pace")
+            self.schedule.skip_for_time(turn)
             return None
         self.steps += 1
         with self._patience():
@@ -241,7 +243,12 @@ class Search:
 
     def attempt(self, step: Step) -> BaseTrial:
         # Tracing is slow, so it gets ever rarer.
-        return self.subject.attempt(step, trace=self.steps >= 16 and self.steps.bit_count() == 1)
+        trace = self.steps >= 16 and self.steps.bit_count() == 1
+        return self.subject.attempt(step, trace=trace, records_branches=self.wants_branches)
+
+    @property
+    def wants_branches(self) -> bool:
+        return bool(self.turn and self.turn.is_deep_path)
 
     def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
         seen_at = self.elapsed

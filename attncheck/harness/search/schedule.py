@@ -7,21 +7,22 @@ time. So the sequence follows from the seed and the backend's answers, however s
 from __future__ import annotations
 
 import heapq
-import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
 
 from attncheck.harness.choices import Draw, chance, one_of, weighted
+from attncheck.harness.data.call import Branch
 from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.spec import BaseSpec
 from attncheck.harness.data.trigger import Trigger, fires
 from attncheck.harness.data.workload import Workload
 from attncheck.harness.planner import Planner
-from attncheck.harness.search.covering import Covering, drawn
+from attncheck.harness.search.covering import drawn
+from attncheck.harness.search.deep_paths import DeepPaths
 from attncheck.harness.sweep import Choices, draw_from
 from attncheck.harness.trial import Property, Step, reference
 from attncheck.harness.worker.pace import growth, work_of, work_up_to_twice
@@ -36,11 +37,12 @@ KEPT_CHOICES = 0.85  # the share that a case takes over from an accepted one
 
 class Turn(NamedTuple):
     step: Step
-    explores_known_findings: bool  # another fault may lie behind a known finding
-    may_take_long: bool
-    choices: Choices
-    follows_accepted: bool  # its case is a small change to one that the backend took, or is likely to take
-    teaches: bool  # it is small enough to run on any machine, so later turns may depend on how it went
+    explores_known_findings: bool = False  # another fault may lie behind a known finding
+    may_take_long: bool = False
+    choices: Choices | None = None
+    follows_accepted: bool = False  # its case is a small change to one that the backend took, or is likely to take
+    teaches: bool = False  # it is small enough to run on any machine, so later turns may depend on how it went
+    is_deep_path: bool = False
 
 
 def cases_for(
@@ -61,17 +63,6 @@ def cases_for(
     return adapted if adapted and fires(needs, adapted) else None
 
 
-def _untaught(chosen: Property, case: BaseCase | None) -> Turn | None:
-    return Turn(Step(chosen, case), False, False, {}, False, False) if case else None
-
-
-def _path_cases(planner: Planner, seed: str) -> Iterator[BaseCase | None]:
-    one_round: list[Covering] = []
-    for index, (region, count) in enumerate(planner.paths):
-        one_round += [Covering(planner, region, f"{seed} paths {index}")] * count
-    return (covering.next_case() for covering in itertools.cycle(one_round))
-
-
 @st.composite
 def _turns(draw: Draw, *arguments: Any) -> tuple[BaseCase | None, bool, bool]:
     return cases_for(draw, *arguments), draw(chance("explores", 1 / 4)), draw(chance("takes long", 1 / 32))
@@ -88,7 +79,7 @@ class Schedule:
     ) -> None:
         self.spec, self.seed, self.workload, self.planner = spec, seed, workload, planner
         self.reusable: Sequence[BaseCase] = ()  # if there are any, the turns keep to their shapes
-        self.paths = _path_cases(planner, seed) if planner and planner.paths and reference in properties else None
+        self.paths = DeepPaths(planner, seed) if planner and planner.paths and reference in properties else None
         self.queue = [(0.0, index, each) for index, each in enumerate(properties)]
         self.taken = 0
         self._fruitless: Counter[Property] = Counter()  # turns in a row that gave no case
@@ -104,7 +95,7 @@ class Schedule:
         """Properties take turns in proportion to their weights."""
         self.taken += 1
         if self.paths and not self.reusable and self.taken > FIRST_SMALL and self.taken % PATH_EVERY == 0:
-            return _untaught(reference, next(self.paths))
+            return self._deep_path(self.paths)
         due, index, chosen = heapq.heappop(self.queue)
         if self.reusable:
             turn = self._on_a_used_shape(str(self.taken), chosen)
@@ -127,8 +118,21 @@ class Schedule:
             self._refusal_rate += 0.1 * ((not accepted) - self._refusal_rate)
         if accepted and self._refusal_rate > PICKY and not self._accepted:  # it may take nothing smaller
             self._teaching_work = tuple(map(max, self._teaching_work, work_of(turn.step.case)))
-        if accepted:
+        if accepted and turn.choices:
             self._accepted.append(turn.choices)
+
+    def learn_branches(self, turn: Turn, branches: Sequence[Branch]) -> None:
+        if self.paths and turn.is_deep_path:
+            self.paths.learn(branches)
+
+    def skip_for_time(self, turn: Turn) -> None:
+        if self.paths and turn.is_deep_path:
+            self.paths.skip_for_time()
+
+    def _deep_path(self, paths: DeepPaths) -> Turn | None:
+        """To skip one would end the following of leads, so while that lasts it may take long."""
+        case = paths.next()
+        return Turn(Step(reference, case), may_take_long=bool(paths.leads), is_deep_path=True) if case else None
 
     def _turn(self, name: str, chosen: Property, needs: Trigger, is_small: bool) -> Turn | None:
         rng = random.Random(f"{self.seed} {name}")
@@ -146,7 +150,7 @@ class Schedule:
         for used in rng.sample(takers, len(takers)):
             case = drawn(self._draw_other_values, chosen, used, rng=rng)
             if case and compiled_for(case) == compiled_for(used):
-                return _untaught(chosen, case)
+                return Turn(Step(chosen, case))
         return None
 
     def _draw_other_values(self, draw: Draw, chosen: Property, used: BaseCase) -> BaseCase | None:

@@ -24,7 +24,7 @@ from attncheck.harness.data.call import Argument, Request, Result
 from attncheck.harness.data.case import BaseCase
 from attncheck.harness.data.spec import RULED_OUT, BaseSpec, declared, parameters_of
 from attncheck.harness.errors import CannotImport, UsageError
-from attncheck.harness.worker import origins
+from attncheck.harness.worker import branches, origins
 from attncheck.harness.worker.raised import device_fault, one_line, result_of
 from attncheck.harness.worker.source import standalone_source
 from attncheck.harness.worker.state import snapshot, users_modules
@@ -117,7 +117,8 @@ class Executor:
         try:
             with warnings.catch_warnings(), self._traced(result) if request.trace else contextlib.nullcontext():
                 warnings.simplefilter("ignore")
-                outputs = self._invoke(request, tensors, result)
+                with branches.recorded_in(result.branches) if request.records_branches else contextlib.nullcontext():
+                    outputs = self._invoke(request, tensors, result)
                 self._wait_for_device()
                 for name, output in outputs.items():
                     result.forms[name] = (str(output.dtype).removeprefix("torch."), output.device.type)

@@ -19,7 +19,8 @@ from attncheck.kernels.planning.options import pick
 CANDIDATES = 6
 AXES = ("layout", "pattern", "relation", "grads")
 KEYS = {sizes.ONE_TILE: 3, sizes.SOME_TILES: 2}
-CHANCES = {"grads": 0.3, "window": 0.25}
+CHANCES = {"grads": 0.3, "window": 0.25, "group": 0.2}
+OTHER_OPTIONS = 0.08
 # A tail of one key shows nearly every mistake in a tail.
 EDGES = {sizes.ONE_PAST: 6, sizes.ONE_SHORT: 1, sizes.RAGGED: 1, sizes.WHOLE: 2}
 HEAD_DIMS = (8, 16, 32)
@@ -43,7 +44,8 @@ class StridedPaths:
         return Region(self._rows, self._draw, combinations=self._combinations)
 
     def _rows(self, rng: random.Random, given: Row) -> Iterator[Row]:
-        chances = {name: share for name, share in CHANCES.items() if name in self.options.switches}
+        chances = {name: OTHER_OPTIONS for name in self.options.names if not FEATURE_OF[name].on_request}
+        chances |= {name: share for name, share in CHANCES.items() if name in self.options.switches}
         for _ in range(CANDIDATES):
             row = {name: pick(rng, weights) for name, weights in self.factors.items()}
             yield row | self.options.row(rng, {row["pattern"]: True}, chances)
