@@ -224,3 +224,10 @@ def one_row_from_another_head(q, k, v, *, causal=False):
     out = plain(q, k, v, causal=causal)
     out[:, 1:2, 1234:1235] = out[:, :1, 1234:1235]
     return out
+
+
+def behind_six_conditions(q, k, v, *, causal=False, window=None, softcap=None, sinks=None, alibi_slopes=None):
+    is_shaped = q.dtype == torch.float16 and q.shape[3] == 128 and q.shape[1] == 4 * k.shape[1]
+    if is_shaped and softcap and sinks is not None and alibi_slopes is not None:
+        v = -v
+    return plain(q, k, v, causal=causal, window=window, softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes)

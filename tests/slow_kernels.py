@@ -47,3 +47,13 @@ def nan_past_32768_tokens(q, k, v):
     """As xformers#719. It is fused, so that it needs no memory for the scores."""
     out = scaled_dot_product_attention(q, k, v, enable_gqa=True)
     return out.masked_fill(torch.arange(q.shape[2])[:, None] >= 32768, torch.nan) if k.shape[2] > 32768 else out
+
+
+def compiled_by_dynamo(q, k, v, *, causal=False):
+    def attend(q, k, v, causal):
+        scores = q @ k.mT * q.shape[3] ** -0.5
+        if causal:
+            scores = scores + torch.full_like(scores, -torch.inf).triu(1 + k.shape[2] - q.shape[2])
+        return scores.softmax(-1) @ v
+
+    return torch.compile(attend, backend="eager", fullgraph=True)(q, k, v, causal)

@@ -81,7 +81,8 @@ def test_a_case_is_sensitive_only_if_a_usual_mistake_would_show(feature, fields,
 @pytest.mark.parametrize(("feature", "fault"), [("softcap", "softcap_ignored"), ("alibi", "alibi_ignored")])
 def test_each_case_that_meets_an_obligation_fails_a_kernel_without_that_feature(backends, feature, fault):
     subject = backends(f"zoo:{fault}")
-    cases = [shape.case for shape in shapes_of(DENSE) if any(feature in each.sensitive_to for each in shape.meets)]
+    shapes = [*shapes_of(DENSE, seed="0"), *shapes_of(DENSE, seed="1")]
+    cases = [shape.case for shape in shapes if any(feature in each.sensitive_to for each in shape.meets)]
     steps = [Step(reference, case) for case in cases if case and not case.dropout_p]
     assert len(steps) >= 3 and all(subject.attempt(step).failure for step in steps)
 
@@ -224,7 +225,7 @@ def test_a_compiling_kernel_is_shrunk_in_few_compiles(backends):
 def test_each_production_size_meets_each_option_with_no_other_to_hide_it(option):
     covering = Covering(KIND.planner(DENSE, None, False), LargePaths(Options(DENSE)).region(), "0")
     others = {"window", "alibi", "key_mask"} - {option}
-    cases = [covering.next_case() for _ in range(36)]
+    cases = [covering.next_case()[0] for _ in range(42)]
     sizes = [measures(case) for case in cases if case.has(option) and not any(map(case.has, others))]
     for name, least in {"keys": 32769, "each way": 2049, "batch rows": 257, "heads": 65}.items():
         assert any(each[name] >= least for each in sizes)

@@ -73,11 +73,13 @@ class Case(BaseCase):
     cache_rows: bool = False
     page_size: int | None = None
     shared_prefix: bool = False
+    last_row_apart: bool = False  # it has no share in the prefix
     append: bool = False
     rotary: Literal["halves", "interleaved"] | None = None
     rotary_partial: bool = False
     storage: Storage | None = None
     scale_shape: Literal["head", "token"] = "head"
+    faint_codes: bool = False  # V is tiny beside its scale, so an FP8 cache holds subnormal numbers
     nan_slots: bool = False
     freed_slots: bool = False  # those behind every query's window hold NaN
     steps: tuple[tuple[str, int, int], ...] | None = None  # an engine's life: (action, sequence, tokens)

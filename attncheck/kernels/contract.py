@@ -74,7 +74,7 @@ class Spec(BaseSpec):
     one_sided_window: bool = False
     symmetric_window: bool = False
     backward: bool = True
-    page_sizes: tuple[int, ...] = (16, 1, 2, 3, 8, 32, 64, 256)
+    page_sizes: tuple[int, ...] = (16, 1, 2, 3, 8, 32, 48, 64, 256)
     storages: tuple[str, ...] = get_args(Storage)
     exclusive: tuple[tuple[str, ...], ...] = ()
     only_with: Mapping[str, str] | None = None

@@ -15,8 +15,7 @@ from typing import Any
 from attncheck.harness.data.call import Branch
 from attncheck.harness.planner import Recipe, Region
 
-RARE = 0.2  # the share of cases, below which a branch is followed
-ENOUGH = 40  # cases that have taken it
+RARE = 0.1  # the share of cases, below which a branch is followed
 MISSES_FOR_EACH_HIT = 4
 KEPT_EXAMPLES = 8
 KEEP_IF_COMMON, KEEP_IF_VARIED = 0.88, 0.5
@@ -47,7 +46,7 @@ class Leads:
 
     def next(self) -> Recipe | None:
         """A variation on a case that took the rarest branch. None if no branch is rare."""
-        most = min(ENOUGH, RARE * self._cases)
+        most = RARE * self._cases
         rare = [lead for lead in self._leads.values() if lead.taken < most and not lead.is_luck]
         if not rare:
             return None

@@ -219,7 +219,7 @@ class Search:
         """A slow backend gets mostly small cases, and now and then as large a one as the budget bears."""
         if turn.teaches or self.catching_up:
             return True
-        seconds = max(0.25, self.settings.search_seconds / 20) if turn.may_take_long else 0.25
+        seconds = max(0.25, self.settings.search_seconds * turn.share_of_time)
         return self.subject.pace.affordable(step.case, min(seconds, self.settings.timeout / 8))
 
     def _record(self, tally: Tally, step: Step, trial: BaseTrial) -> None:

@@ -30,6 +30,7 @@ from attncheck.harness.worker.pace import growth, work_of, work_up_to_twice
 FIRST_SMALL = 60  # turns, in which every property meets a small case
 PATH_EVERY = 2  # turns, one is for a deep path
 SMALL, ANY_COST = 1500, 1e9
+LONG, VERY_LONG = 1 / 20, 1 / 4  # shares of the time
 DRAWS = 30  # for one turn, before its property is passed over this time
 PICKY = 0.6  # a backend that refuses more than this share gets cases like those that it took
 KEPT_CHOICES = 0.85  # the share that a case takes over from an accepted one
@@ -38,7 +39,7 @@ KEPT_CHOICES = 0.85  # the share that a case takes over from an accepted one
 class Turn(NamedTuple):
     step: Step
     explores_known_findings: bool = False  # another fault may lie behind a known finding
-    may_take_long: bool = False
+    share_of_time: float = 0.0  # of the whole search, that it may take on a slow backend
     choices: Choices | None = None
     follows_accepted: bool = False  # its case is a small change to one that the backend took, or is likely to take
     teaches: bool = False  # it is small enough to run on any machine, so later turns may depend on how it went
@@ -132,16 +133,20 @@ class Schedule:
     def _deep_path(self, paths: DeepPaths) -> Turn | None:
         """To skip one would end the following of leads, so while that lasts it may take long."""
         case = paths.next()
-        return Turn(Step(reference, case), may_take_long=bool(paths.leads), is_deep_path=True) if case else None
+        return (
+            Turn(Step(reference, case), share_of_time=VERY_LONG * bool(paths.leads), is_deep_path=True)
+            if case
+            else None
+        )
 
     def _turn(self, name: str, chosen: Property, needs: Trigger, is_small: bool) -> Turn | None:
         rng = random.Random(f"{self.seed} {name}")
         for _ in range(DRAWS):
             like = self._choices_to_follow(rng)
             strategy = self._strategy(chosen, needs, is_small and not like)  # a picky backend may take no small case
-            (case, explores, may_take_long), choices = draw_from(strategy, rng, like)
+            (case, explores, is_long), choices = draw_from(strategy, rng, like)
             if case:
-                return Turn(Step(chosen, case), explores, may_take_long, choices, bool(like), self._teaches(case))
+                return Turn(Step(chosen, case), explores, LONG * is_long, choices, bool(like), self._teaches(case))
         return None
 
     def _on_a_used_shape(self, name: str, chosen: Property) -> Turn | None:

@@ -18,6 +18,7 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import Draft, KernelFeature, Rival, Tensors, evenly, ignored
 from attncheck.kernels.numbers.serving_steps import draw_steps
+from attncheck.kernels.numbers.values import FAINT
 from attncheck.kernels.oracle.problem import Problem
 
 IN_SLOTS = ("k", "v", "k_scale", "v_scale")
@@ -114,14 +115,16 @@ def _quantised(call: Call, dense: Call, rng: Generator) -> Call:
     case, used, tensors = call.case, used_slots(dense), {}
     assert case.storage
     for name in "kv":
-        largest = np.abs(dense[name]).max(3 if case.scale_shape == "token" else (0, 2, 3), keepdims=True)
+        unit = FAINT if case.faint_codes and name == "v" else 1.0
+        largest = np.abs(dense[name] / unit).max(3 if case.scale_shape == "token" else (0, 2, 3), keepdims=True)
         steps = largest / 100 * rng.uniform(1, 3, largest.shape) + 2.0**-12
+        codes = np.rint(dense[name] / unit / steps) * unit
         scales = np.where(used, steps, filler(case, "float32")) if case.scale_shape == "token" else steps.ravel()
         layout = dense.tensors[name].layout
         follows_the_cache = case.scale_shape == "token" and layout in SCALE_LAYOUTS
         scale_layout = layout if follows_the_cache else "contiguous"
         tensors[f"{name}_scale"] = Tensor(rounded(scales, "float32"), "float32", scale_layout)
-        stored = np.where(used, np.rint(dense[name] / steps), filler(case, case.storage))
+        stored = np.where(used, codes, filler(case, case.storage))
         tensors[name] = Tensor(rounded(stored, case.storage), case.storage, layout)
     return _with(call, tensors)
 
@@ -154,6 +157,13 @@ SCALE_SHAPE = KernelFeature(
     allowed=lambda spec: spec.scale_shapes,
     needs=("storage",),
     words="with a scale for each token",
+)
+FAINT_CODES = KernelFeature(
+    "faint_codes",
+    in_values=True,
+    fit=lambda draft, spec: draft.storage in FORMATS and draft.values not in ("huge", "tiny"),
+    needs=("storage",),
+    words="when the V cache holds subnormal numbers",
 )
 
 
@@ -235,7 +245,7 @@ def _paged(call: Call, dense: Call, rng: Generator) -> Call:
         tensors[name] = _scattered(tensor, pages.reshape(-1, *pages.shape[2:]), table.ravel(), count, case)
     if case.shared_prefix:
         shared = call["kv_lens"].min() // size
-        table[:, :shared] = table[0, :shared]
+        table[: -1 if case.last_row_apart else None, :shared] = table[0, :shared]
     table[np.arange(per_row) * size >= dense["kv_lens"][:, None]] = spare
     return _with(call, tensors | {"block_table": Tensor(table, "int32")})
 
@@ -266,6 +276,9 @@ PAGE_SIZE = KernelFeature(
     rivals=_page_rivals,
 )
 SHARED_PREFIX = KernelFeature("shared_prefix", in_values=True, often=2, needs=("page_size",))
+LAST_ROW_APART = KernelFeature(
+    "last_row_apart", in_values=True, share=0.5, needs=("shared_prefix",), words="when only some rows share pages"
+)
 
 
 def _may_hold_nan(draft: Draft, spec: Spec) -> bool:

@@ -10,6 +10,7 @@ from attncheck.kernels.case import Case
 
 JUNK = 100.0
 PAST_FLOAT16 = {"tiny": 2.0**-26, "huge": 2.0**20}
+FAINT = 2.0**-11  # of V, under its usual scale: most of its codes are then subnormal in float8_e4m3fn
 PERIOD = 32_749  # larger tensors repeat, to be quick to make; it is prime, so no stride is a multiple of it
 TILES = (8, 16, 32, 64, 128, 256, 512, 1024)
 
@@ -99,6 +100,11 @@ def _profile(case: Case, rng: Generator) -> Array | None:
 
 
 def values(case: Case, rng: Generator) -> Array:
+    v = _by_recipe(case, rng)
+    return v * FAINT if case.faint_codes else v
+
+
+def _by_recipe(case: Case, rng: Generator) -> Array:
     shape = (case.batch, case.kv_heads, case.kv_len, case.out_dim)
     if case.values == "one_hot":
         start = max(0, case.kv_len - case.out_dim)

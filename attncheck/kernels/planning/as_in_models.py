@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from attncheck.harness.choices import Draw, chance, one_of, weighted
@@ -14,10 +15,14 @@ from attncheck.kernels.generation.limits import fit
 from attncheck.kernels.planning.options import Options
 
 HEAD_DIMS = {64: 6, 128: 4.5, 256: 1, 80: 0.8, 96: 0.8, 192: 0.6, 32: 0.6}
+RARER_HEAD_DIMS = (72, 40, 88, 104, 112, 120, 160, 48)  # vision and diffusion models have these
 DTYPES = {"float16": 3, "bfloat16": 3, "float32": 1.2}
 V_DIMS = {192: 128, 96: 64, 256: 128, 128: 64, 80: 64, 64: 128}  # as in latent attention
 SHARES = (1.0, 0.55, 0.9, 0.03, 0.75, 0.98, 0.3, 0.62, 0.0, 0.85, 0.45)  # of the longest, for each sequence in turn
 PAST_AN_EDGE = {0: 6, 1: 1.5, -1: 0.7, 16: 0.5, 37: 1.5}
+ORIGINS = {"tensors of their own": 7, "a projection": 2.3, "a rotary embedding": 0.8, "expand": 0.9}
+DETAILS = dict.fromkeys(("shared_prefix", "last_row_apart", "nan_slots", "rotary_partial"), 0.4)
+DETAILS |= {"faint_codes": 0.25, "empty_rows": 0.5}  # a batch that is padded on the left has such rows
 
 
 class Sizes(NamedTuple):
@@ -54,15 +59,26 @@ def draw_sized(draw: Draw, options: Options, row: Row, sizes: Sizes, group: int)
         head_dim=dim,
         v_dim=V_DIMS.get(dim) if is_latent else None,
     )
-    if draw(chance("heads inside", 0.25)):  # as a projection leaves them
-        layout = draw(weighted("projected", {"transposed": 3, "packed": 1, "longer_buffer": 1}))
-        case = case.edit(q_layout=layout, k_layout=layout, v_layout=layout, dout_layout="transposed")
+    case = case.edit(**_draw_layouts(draw, case))
     if case.grads and draw(chance("all gradients", 0.9)):
         case = case.edit(grads=("q", "k", "v"))
     if case.has("scale") and draw(chance("usual scale", 0.95)):
         case = case.edit(scale=draw(one_of("usual scale", (0.125, 0.3, 0.0625, 1.0))))
-    details = {name: draw(chance(name, 0.4)) for name in ("shared_prefix", "nan_slots", "rotary_partial")}
-    return case.edit(**details, empty_rows=case.q_len > case.kv_len), features
+    details = {name: draw(chance(name, share)) for name, share in DETAILS.items()}
+    return case.edit(**details).edit(empty_rows=details["empty_rows"] or case.q_len > case.kv_len), features
+
+
+def _draw_layouts(draw: Draw, case: Case) -> dict[str, str]:
+    origin = draw(weighted("tensors come from", ORIGINS))
+    if origin == "a projection":
+        layout = draw(weighted("projected", {"transposed": 3, "packed": 1, "longer_buffer": 1}))
+        return {"q_layout": layout, "k_layout": layout, "v_layout": layout, "dout_layout": "transposed"}
+    if origin == "a rotary embedding":  # it makes q and k anew
+        return {"v_layout": "transposed"}
+    if origin == "expand" and case.scores < 2**20:  # for a group of heads, or for beams
+        layout = draw(weighted("expanded", {"broadcast_heads": 3, "broadcast_batch": 2}))
+        return {"k_layout": layout, "v_layout": layout}
+    return {}
 
 
 def with_narrower_heads(case: Case, most_elements: int, most_scores: int) -> Case:
@@ -73,12 +89,28 @@ def with_narrower_heads(case: Case, most_elements: int, most_scores: int) -> Cas
     return case
 
 
+def _draw_shares(draw: Draw, count: int) -> list[float]:
+    start = draw(one_of("first share", range(1, len(SHARES))))
+    others = [SHARES[(start + row) % len(SHARES)] for row in range(count - 1)]
+    if draw(chance("one long among short", 0.5 if count > 32 else 0.15)):
+        others = [share / 4 for share in others]
+    return [*others, 1.0] if draw(chance("longest last", 0.5)) else [1.0, *others]
+
+
+def _on_page_edges(case: Case) -> tuple[int, ...]:
+    """All but the longest, which has an edge of its own."""
+    assert case.kv_lens and case.page_size
+    size, longest = case.page_size, max(case.kv_lens)
+    edges = zip(case.kv_lens, itertools.cycle((1, 0, -1)))
+    return tuple(keys if keys == longest else max(1, keys // size) * size + past for keys, past in edges)
+
+
 def with_long_sequences(draw: Draw, case: Case, features: list[KernelFeature], spec: Spec) -> Case:
     """The features whose values depend on the sizes. The free draws of those keep sequences short and few."""
-    start = draw(one_of("first share", range(1, len(SHARES))))
-    shares = [1.0, *(SHARES[(start + row) % len(SHARES)] for row in range(min(case.batch, 2048) - 1))]
-    shares = shares[::-1] if draw(chance("longest last", 0.5)) else shares
+    shares = _draw_shares(draw, min(case.batch, 2048))
     on = {feature.field for feature in features}
+    if case.shared_prefix and "page_size" in on:  # every sequence has room for it
+        shares = [(1 + share) / 2 for share in shares]
     if "sequences" in on:
         lengths = [(max(1, int(case.q_len * share)), max(1, int(case.kv_len * share))) for share in shares]
         case = case.edit(sequences=tuple(lengths))
@@ -93,6 +125,8 @@ def with_long_sequences(draw: Draw, case: Case, features: list[KernelFeature], s
     if "page_size" in on:
         usual = [size for size in spec.page_sizes if 16 <= size < case.kv_len or size == 1] or spec.page_sizes
         case = case.edit(page_size=draw(weighted("usual page", {size: 3 if size == 16 else 1 for size in usual})))
+        if draw(chance("on the edges of pages", 0.4)):
+            case = case.edit(kv_lens=_on_page_edges(case))
     for feature in features:
         draw_of_it = feature.draw_to_matter or feature.draw
         if draw_of_it and feature.field not in ("sequences", "kv_lens", "q_lens", "page_size"):

@@ -28,7 +28,8 @@ SIZES = {
     "very long decode": [Sizes(1, 4, 2, 66000), Sizes(2, 2, 4, 40000), Sizes(1, 2, 3, 66000)],
     "prefill on a long cache": [Sizes(1, 1, 272, 5120), Sizes(1, 2, 272, 4608)],
     "very long prefill": [Sizes(1, 1, 2176, 2176)],
-    "hundreds of sequences": [Sizes(288, 2, 1, 64), Sizes(288, 1, 4, 32)],
+    "long cross attention": [Sizes(1, 2, 6272, 77), Sizes(1, 2, 3200, 128)],
+    "hundreds of sequences": [Sizes(288, 1, 1, 128), Sizes(288, 2, 1, 64), Sizes(288, 1, 4, 32)],
     "dozens of sequences": [Sizes(40, 1, 128, 128), Sizes(40, 2, 4, 512), Sizes(66, 1, 128, 128)],
     "many heads": [Sizes(3, 68, 80, 80), Sizes(3, 71, 80, 80), Sizes(2, 68, 144, 64)],
 }

@@ -31,8 +31,10 @@ def telling(draw: Draw, case: Case, spec: Spec) -> Case:
         case = case.edit(bias="normal")
     weak = [name for name in ("bias_holes", "sinks") if getattr(case, name) in SHOW_LITTLE[name]]
     case = case.edit(**{name: "normal" if name == "sinks" else None for name in weak})
-    if case.key_mask and case.kv_len > 1024:  # the other recipes cut at the edge of an early tile
+    if case.key_mask and (case.kv_len > 1024 or case.scores > 2**22):  # the other recipes leave few of the keys
         case = case.edit(key_mask="slight")
+    if case.key_mask == "empty_row" and case.batch == 1:
+        case = case.edit(key_mask="left")
     if case.sinks and case.kv_len > SWAMPING_KEYS and not (case.window or case.chunk or case.alibi):
         case = case.without("far_sinks").edit(sinks="high")
     return fit(case, spec)

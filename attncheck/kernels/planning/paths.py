@@ -18,6 +18,7 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURE_OF
 from attncheck.kernels.generation.cost import cost
 from attncheck.kernels.planning.as_in_models import (
+    RARER_HEAD_DIMS,
     Sizes,
     draw_sized,
     factors_of,
@@ -62,6 +63,8 @@ class Paths:
         self.options, self.spec = options, options.spec
         self.classes = {name: each for name, each in CLASSES.items() if self._can_have(each)}
         self.factors = factors_of(self.spec) | {"group size": GROUPS if "group" in options.switches else {1: 1}}
+        rarer = [dim for dim in RARER_HEAD_DIMS if not self.spec.head_dims or dim in self.spec.head_dims]
+        self.factors["head_dim"] = dict.fromkeys(rarer, 0.3) | dict(self.factors["head_dim"])
         self.features = [FEATURE_OF[name] for name in options.names if not FEATURE_OF[name].on_request]
         # Fast paths take no mask, and none is chosen by the scale.
         self.dispatched = [each for each in self.features if not each.pattern and each.field != "scale"]

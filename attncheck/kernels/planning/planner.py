@@ -64,8 +64,8 @@ class KernelPlanner(Planner):
 
     def draw_values_at_scale(self, draw: Draw, case: Case) -> Case | None:
         """Equal weights judge the rows that the first call's sample left out, and make long constant sums."""
-        has_unjudged_rows = case.q_len > 16 and not any(map(case.has, UNEQUAL))
-        if has_unjudged_rows or case.kv_len >= 4096:
+        is_worth_it = not any(map(case.has, UNEQUAL)) if case.q_len > 16 else case.kv_len >= 4096
+        if is_worth_it:
             forward_only = case if self.spec.compiles else case.without("grads")  # which takes a third of the time
             return numbers.with_equal_weights(draw, forward_only, self.spec)
         return None

@@ -12,6 +12,7 @@ from attncheck.harness.choices import Draw, chance, one_of
 from attncheck.harness.planner import Level, Obligation, Region, Row
 from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURE_OF
+from attncheck.kernels.numbers.patterns import shape_of
 from attncheck.kernels.planning.as_in_models import Sizes, draw_sized, factors_of, with_long_sequences
 from attncheck.kernels.planning.numbers import telling
 from attncheck.kernels.planning.options import Options, pick
@@ -31,6 +32,7 @@ class Regime(NamedTuple):
     backward: bool = False
     head_dims: tuple[int, ...] = ()  # each is an obligation
     sums_in_each_dtype: bool = False  # each is an obligation, with no option that would shorten the sum
+    one_kv_head: bool = False
     thin: bool = False  # it is about an index, so the head dim may be small
     is_far: bool = False  # for a GPU, or the deep profile
 
@@ -40,6 +42,7 @@ class Regime(NamedTuple):
         return [sizes for sizes in self.sizes if math.prod(sizes) <= 2**23 and not self.is_far]
 
 
+# Most counts of heads and of tiles are no power of two: those leave a remainder for a scheduler to get wrong.
 REGIMES = [
     Regime(
         "dozens of heads",
@@ -51,14 +54,14 @@ REGIMES = [
     Regime(
         "thousands of tokens each way",
         {"each way": 2000},
-        [(1, 2, 2048, 2048), (1, 4, 2048, 2048), (2, 1, 2560, 2560), (1, 1, 3072, 3072)],
+        [(1, 1, 2176, 2176), (1, 1, 2688, 2688), (1, 4, 2048, 2048), (2, 1, 2560, 2560), (1, 3, 2304, 2304)],
         backward=True,
     ),
     Regime("4,096 tokens each way", {"each way": 4096}, [(1, 2, 4096, 4096), (1, 1, 5120, 5120)]),
     Regime(
         "more tiles than a GPU has multiprocessors",
         {"tiles": 256, "each way": 1000},
-        [(1, 32, 1024, 1024), (2, 16, 1024, 1024), (4, 8, 1024, 1024)],
+        [(1, 29, 1088, 1088), (1, 34, 1024, 1024), (1, 33, 1024, 1024)],
     ),
     Regime(
         "a training batch",
@@ -91,14 +94,23 @@ REGIMES = [
     Regime("over 65,536 queries", {"queries": 65537}, [(1, 1, 66000, 32)], thin=True),
     Regime("hundreds of heads", {"heads": 257}, [(1, 320, 32, 64)], thin=True),
     Regime("hundreds of batch rows", {"batch rows": 257}, [(320, 4, 1, 256), (512, 2, 16, 64)], thin=True),
+    Regime("over 65,536 heads in all", {"all heads": 65537}, [(1030, 64, 1, 4)], one_kv_head=True, thin=True),
+    Regime(
+        "over 64 heads in a group",
+        {"group": 65},
+        [(2, 71, 1, 256), (2, 128, 1, 512)],
+        uses=("group",),
+        one_kv_head=True,
+    ),
+    Regime("a mask of over 2^24 elements", {"mask": 2**24 + 1}, [(1, 1, 4224, 4224)], uses=("mask",), thin=True),
     Regime(
         "a wide window in prefill",
         {"window": 1000, "queries": 200},
-        [(1, 2, 2048, 2048), (1, 4, 256, 8192), (1, 1, 5120, 5120)],
+        [(1, 2, 2048, 2048), (1, 4, 256, 8100), (1, 1, 5120, 5120)],
         uses=("window",),
         backward=True,
     ),
-    Regime("a wide window in decoding", {"window": 4000}, [(2, 8, 1, 8192), (1, 8, 1, 16384)], uses=("window",)),
+    Regime("a wide window in decoding", {"window": 4000}, [(2, 8, 1, 9000), (1, 8, 1, 16500)], uses=("window",)),
     Regime(
         "hundreds of packed sequences",
         {"sequences": 128},
@@ -133,6 +145,9 @@ def measures(case: Case) -> dict[str, int]:
         "each way": min(queries, keys),
         "heads": case.q_heads,
         "batch rows": case.batch,
+        "all heads": case.batch * case.q_heads,
+        "group": case.group,
+        "mask": math.prod(shape_of(case, case.mask_shape)) if case.mask else 0,
         "sequences": len(case.sequences or ()),
         "tiles": case.batch * case.q_heads * -(-queries // 128),
         "pages": case.batch * case.kv_len // case.page_size if case.page_size else 0,
@@ -198,14 +213,17 @@ class Production:
     def _draw(self, draw: Draw, row: Row) -> Case | None:
         regime = self.regimes[row["regime"]]
         sizes = Sizes(*draw(one_of(regime.name, (row["modest"] and regime.modest_sizes) or regime.sizes)))
-        group = max(each for each in range(1, row["group size"] + 1) if sizes.q_heads % each == 0)
+        most = sizes.q_heads if regime.one_kv_head and self.spec.gqa else row["group size"]
+        group = max(each for each in range(1, most + 1) if sizes.q_heads % each == 0)
         case, features = draw_sized(draw, self.options, row, sizes, group)
         if regime.thin or (sizes.q_len == 1 and draw(chance("thin", 0.25))):
             case = case.edit(head_dim=16, v_dim=None)
         if case.scores > 2**23:  # a kernel may fall back to a path that keeps every score several times over
             case = case.without("v_dim")
         case = self._within_memory(case).edit(mask_shape="11qk", bias_shape="11qk")
-        if case.q_len * case.kv_len > 2**22:
+        if "mask" in regime.uses:
+            case = case.edit(mask="random")
+        elif case.q_len * case.kv_len > 2**22:
             case = case.edit(mask_shape="b11k", bias_shape="b11k", mask=case.mask and "random")
         if self._would_grow(case):
             return None
