@@ -15,6 +15,8 @@ from common import part_of
 import zoo
 from peers import RECIPES, Recipe
 
+DENSE = [name for name, fault in zoo.FAULTS.items() if not fault.serving]
+
 
 def observed(recipe, kernel, rng):
     """All that the recipe would judge; or nothing, if it rejects the kernel before that."""
@@ -47,6 +49,12 @@ def missed_by(recipe, names, seed, calls):
     return missed
 
 
+def out_of_reach(recipe):
+    """The dense faults that, by their labels, need something which the recipe never does."""
+    never = {"layout": "strides" not in recipe.habits, "dropout": "no_dropout" in recipe.habits}
+    return [name for name in DENSE if any(never.get(need) for need in zoo.FAULTS[name].needs)]
+
+
 @click.command(help=__doc__)
 @click.option("--calls", default=3000)
 @click.option("--every", default=13, help="Take every n-th dense fault.")
@@ -54,8 +62,9 @@ def missed_by(recipe, names, seed, calls):
 @click.option("--part", default="1/1")
 def main(calls, every, seed, part):
     torch.set_num_threads(1)
-    names = [name for name, fault in zoo.FAULTS.items() if not fault.serving][::every]
+    names = DENSE[::every]
     for tool, recipe in part_of(RECIPES.items(), part):
+        print(f"{tool}: at most {len(DENSE) - len(out_of_reach(recipe))} of {len(DENSE)} in any number of calls")
         missed = missed_by(recipe, names, seed, calls)
         print(f"{tool}: {len(names) - len(missed)} of {len(names)} in {calls} calls; missed {missed}", flush=True)
 

@@ -45,8 +45,7 @@ def check_correct(name):
             yield f"{name}: sample {seed} is {apart:.3g} roundings from the float64 loops"
 
 
-def check_witness(name, verbose):
-    fault = FAULTS[name]
+def check_witness(name, fault, verbose):
     start = time.process_time()
     found, expected = (fault.witness().run(kernel) for kernel in (fault.kernel, CORRECT[fault.base]))
     seconds, apart = time.process_time() - start, roundings_apart(found, expected)
@@ -60,19 +59,19 @@ def check_witness(name, verbose):
         yield f"{name}: the witness took {seconds:.1f} s"
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m blind", description=__doc__)
+def main(faults):
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-v", "--verbose", action="store_true", help="name each fault, with its witness's margin")
     verbose = parser.parse_args().verbose
     torch.set_num_threads(1)
     problems = [problem for name in CORRECT for problem in check_correct(name)]
-    problems += [problem for name in FAULTS for problem in check_witness(name, verbose)]
+    problems += [problem for name, fault in faults.items() for problem in check_witness(name, fault, verbose)]
     if problems:
         sys.exit("\n".join(problems))
-    counts = Counter(fault.category for fault in FAULTS.values())
+    counts = Counter(fault.category for fault in faults.values())
     print(f"{len(CORRECT)} correct kernels agree with the float64 loops on {SAMPLES} calls each")
-    print(f"{len(FAULTS)} witnesses pass:", ", ".join(f"{counts[category]} {category}" for category in CATEGORIES))
+    print(f"{len(faults)} witnesses pass:", ", ".join(f"{counts[category]} {category}" for category in CATEGORIES))
 
 
 if __name__ == "__main__":
-    main()
+    main(FAULTS)

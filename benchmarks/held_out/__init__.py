@@ -1,4 +1,4 @@
-"""Forty more faulty attention kernels, held out to be scored once, at first sight.
+"""Forty more faulty attention kernels, written after the generator had been tuned on those of `blind`.
 
 A model wrote this set from the contract in docs/own-backend.md alone, without sight of attncheck's generator.
 Its categories are model-labelled. The correct twins are those of `blind`.
