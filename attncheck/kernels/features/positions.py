@@ -45,17 +45,21 @@ CAUSAL = KernelFeature(
 
 
 def _draw_window(draw: Draw, case: Case, spec: Spec, hides_keys: bool = False) -> dict[str, Any]:
+    # The first queries sit before the first key, and only the right side decides what they see.
+    overhangs = hides_keys and case.q_len > case.kv_len + 1 and not case.causal
+
     def side(name: str) -> int:
         if draw(chance(f"wide {name}", 0.06)):  # as models have, on a short prompt
             return int(draw(one_of(f"wide {name}", (2**8, 2**12, 2**15, 2**16, 2**17))))
-        if hides_keys and name == "right" and case.q_len > case.kv_len + 1 and draw(chance("past the keys", 0.6)):
-            return (case.q_len + case.kv_len) // 2 - 1  # the first queries sit before the first key
+        if overhangs and name == "right" and draw(chance("past the keys", 0.7)):
+            return (case.q_len + case.kv_len) // 2 - 1
         if hides_keys:
             return 0 if draw(chance(f"no {name}", 0.1)) else inside(draw, name, case.kv_len)
         return distance(draw, name, max(case.q_len, case.kv_len))
 
     has_one_size = spec.one_sided_window or spec.symmetric_window
-    sides = "left" if has_one_size else draw(weighted("window sides", {"left": 4, "both": 4, "right": 1}))
+    weights = {"both": 2, "right": 1} if overhangs else {"left": 4, "both": 4, "right": 1}
+    sides = "left" if has_one_size else draw(weighted("overhanging sides" if overhangs else "window sides", weights))
     return {"window": (None if sides == "right" else side("left"), None if sides == "left" else side("right"))}
 
 

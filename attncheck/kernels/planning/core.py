@@ -67,9 +67,19 @@ class Core:
             for phase, levels in phases.items():
                 if levels <= self.possible:
                     yield Obligation(f"{word_for(name)} in {phase}", levels | {(name, True)}, (name,))
+        yield from self._of_overhanging_queries()
         yield Obligation("no option", frozenset([("alone", None)]), ("out",))
         for name in (name for name in options.names if name not in options.always):
             yield Obligation(f"{word_for(name)} alone", frozenset([("alone", name), (name, True)]), (name,))
+
+    def _of_overhanging_queries(self) -> Iterator[Obligation]:
+        """The first queries then sit before the first key. Causal masking would hide what others do there."""
+        relation = ("relation", sizes.MORE_QUERIES)
+        for name in self.options.names if relation in self.possible else ():
+            if FEATURE_OF[name].reach and self.options.with_companions(name) == {name}:
+                not_causal = {("causal", False)} if name != "causal" and "causal" in self.options.names else set()
+                needs = frozenset({relation, (name, True), *not_causal})
+                yield Obligation(f"{word_for(name)} with {sizes.MORE_QUERIES}", needs, (name,))
 
     def _of_sizes_and_types(self) -> Iterator[Obligation]:
         named: dict[str, Level] = {dtype: ("dtype", dtype) for dtype in self.spec.dtypes}

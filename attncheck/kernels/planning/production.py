@@ -90,7 +90,7 @@ REGIMES = [
         [(1, 4, 1, 8192), (2, 2, 1, 8192), (1, 2, 1, 12288)],
         sums_in_each_dtype=True,
     ),
-    Regime("over 65,536 keys", {"keys": 65537}, [(1, 4, 1, 66000), (1, 2, 3, 70000)], thin=True),
+    Regime("over 65,536 keys", {"keys": 65537}, [(1, 2, 1, 80000), (1, 2, 3, 72000)], thin=True),
     Regime("over 65,536 queries", {"queries": 65537}, [(1, 1, 66000, 32)], thin=True),
     Regime("hundreds of heads", {"heads": 257}, [(1, 320, 32, 64)], thin=True),
     Regime("hundreds of batch rows", {"batch rows": 257}, [(320, 4, 1, 256), (512, 2, 16, 64)], thin=True),
