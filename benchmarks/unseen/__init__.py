@@ -1,0 +1,23 @@
+"""Thirty-two more faulty attention kernels, to be scored once, at first sight.
+
+A model wrote this set from the contract in docs/own-backend.md alone, without sight of attncheck's generator.
+Its categories are model-labelled. The correct twins are those of `blind`.
+
+`FAULTS` maps a name to a `blind.Fault`, and `CORRECT` maps a name to a kernel. `unseen:NAME` is a backend for any
+of those names. `python -m unseen`, run from benchmarks/, checks the correct kernels and every fault's witness.
+"""
+
+from blind import CORRECT, Fault
+
+from . import caches, conditions, conditions_backward, packed, production  # noqa: F401 (these fill FAULTS)
+from .registry import FAULTS
+
+__all__ = ["CORRECT", "FAULTS", "Fault"]
+
+
+def __getattr__(name):
+    if name in CORRECT:
+        return CORRECT[name]
+    if name in FAULTS:
+        return FAULTS[name].kernel
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
