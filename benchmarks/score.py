@@ -19,6 +19,7 @@ from common import part_of
 import blind
 import held_out
 import paced
+import unseen
 import zoo
 from attncheck.harness.data.settings import Settings
 from attncheck.harness.search.loop import Search
@@ -28,7 +29,7 @@ from peers import RECIPES
 from zoo.serving_kernel import ServingKernel
 
 SECONDS = Settings().search_seconds
-SUITES = {"zoo": zoo, "blind": blind, "held_out": held_out}
+SUITES = {"zoo": zoo, "blind": blind, "held_out": held_out, "unseen": unseen}
 SERVING = {name for name, kernel in zoo.CORRECT.items() if isinstance(kernel, ServingKernel)}
 SERVING |= {name for name, fault in zoo.FAULTS.items() if fault.serving}
 # attncheck's default run, its plan alone, and its default run on a kernel at each of the paces.

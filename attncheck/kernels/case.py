@@ -79,7 +79,7 @@ class Case(BaseCase):
     rotary_partial: bool = False
     storage: Storage | None = None
     scale_shape: Literal["head", "token"] = "head"
-    faint_codes: bool = False  # V is tiny beside its scale, so an FP8 cache holds subnormal numbers
+    v_codes: Literal["middle", "subnormal", "whole"] = "middle"  # the part of its dtype's range that a quantised V uses
     nan_slots: bool = False
     freed_slots: bool = False  # those behind every query's window hold NaN
     steps: tuple[tuple[str, int, int], ...] | None = None  # an engine's life: (action, sequence, tokens)

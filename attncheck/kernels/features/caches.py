@@ -109,16 +109,23 @@ ROTARY_PARTIAL = KernelFeature("rotary_partial", often=2, needs=("rotary",))
 
 # Engines keep each token's scale in a view of its cache.
 SCALE_LAYOUTS = ("guarded", "transposed", "heads_first", "longer_buffer", "wider_buffer", "more_heads", "odd_rows")
+LARGEST_CODES = {"int8": 127, "float8_e4m3fn": 448}
+
+
+def _codes_and_steps(x: Array, case: Case, part: str, rng: Generator) -> tuple[Array, Array]:
+    unit = FAINT if part == "subnormal" else 1.0
+    largest = np.abs(x / unit).max(3 if case.scale_shape == "token" else (0, 2, 3), keepdims=True)
+    steps = largest / 100 * rng.uniform(1, 3, largest.shape) + 2.0**-12
+    if part == "whole":  # as calibration leaves them
+        steps = np.maximum(largest / LARGEST_CODES[str(case.storage)], 2.0**-12)
+    return np.rint(x / unit / steps) * unit, steps
 
 
 def _quantised(call: Call, dense: Call, rng: Generator) -> Call:
     case, used, tensors = call.case, used_slots(dense), {}
     assert case.storage
     for name in "kv":
-        unit = FAINT if case.faint_codes and name == "v" else 1.0
-        largest = np.abs(dense[name] / unit).max(3 if case.scale_shape == "token" else (0, 2, 3), keepdims=True)
-        steps = largest / 100 * rng.uniform(1, 3, largest.shape) + 2.0**-12
-        codes = np.rint(dense[name] / unit / steps) * unit
+        codes, steps = _codes_and_steps(dense[name], case, case.v_codes if name == "v" else "middle", rng)
         scales = np.where(used, steps, filler(case, "float32")) if case.scale_shape == "token" else steps.ravel()
         layout = dense.tensors[name].layout
         follows_the_cache = case.scale_shape == "token" and layout in SCALE_LAYOUTS
@@ -158,12 +165,22 @@ SCALE_SHAPE = KernelFeature(
     needs=("storage",),
     words="with a scale for each token",
 )
-FAINT_CODES = KernelFeature(
-    "faint_codes",
+
+
+def _fit_v_codes(draft: Draft, spec: Spec) -> str:
+    can_be_subnormal = draft.storage in FORMATS and draft.values not in ("huge", "tiny")
+    return "middle" if draft.v_codes == "subnormal" and not can_be_subnormal else str(draft.v_codes)
+
+
+V_CODES = KernelFeature(
+    "v_codes",
     in_values=True,
-    fit=lambda draft, spec: draft.storage in FORMATS and draft.values not in ("huge", "tiny"),
+    values=evenly(["whole", "subnormal"]),
+    share=0.5,
+    fit=_fit_v_codes,
     needs=("storage",),
-    words="when the V cache holds subnormal numbers",
+    words="by the range of V's codes",
+    names_values=True,
 )
 
 

@@ -54,7 +54,8 @@ def _draw_window(draw: Draw, case: Case, spec: Spec, hides_keys: bool = False) -
         if overhangs and name == "right" and draw(chance("past the keys", 0.7)):
             return (case.q_len + case.kv_len) // 2 - 1
         if hides_keys:
-            return 0 if draw(chance(f"no {name}", 0.1)) else inside(draw, name, case.kv_len)
+            is_closed = draw(chance(f"no {name}", 0.25 if name == "right" else 0.1))  # that is causal by another name
+            return 0 if is_closed else inside(draw, name, case.kv_len)
         return distance(draw, name, max(case.q_len, case.kv_len))
 
     has_one_size = spec.one_sided_window or spec.symmetric_window

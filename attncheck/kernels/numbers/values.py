@@ -101,7 +101,7 @@ def _profile(case: Case, rng: Generator) -> Array | None:
 
 def values(case: Case, rng: Generator) -> Array:
     v = _by_recipe(case, rng)
-    return v * FAINT if case.faint_codes else v
+    return v * FAINT if case.v_codes == "subnormal" else v
 
 
 def _by_recipe(case: Case, rng: Generator) -> Array:

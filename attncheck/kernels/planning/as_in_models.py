@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attncheck.harness.choices import Draw, chance, one_of, weighted
 from attncheck.harness.data.feature import Weights
 from attncheck.harness.planner import Row
-from attncheck.kernels.case import Case
+from attncheck.kernels.case import CACHE_FIELDS, Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features.definition import KernelFeature
 from attncheck.kernels.generation.limits import fit
@@ -22,7 +22,8 @@ SHARES = (1.0, 0.55, 0.9, 0.03, 0.75, 0.98, 0.3, 0.62, 0.0, 0.85, 0.45)  # of th
 PAST_AN_EDGE = {0: 6, 1: 1.5, -1: 0.7, 16: 0.5, 37: 1.5}
 ORIGINS = {"tensors of their own": 7, "a projection": 2.3, "a rotary embedding": 0.8, "expand": 0.9}
 DETAILS = dict.fromkeys(("shared_prefix", "last_row_apart", "nan_slots", "rotary_partial"), 0.4)
-DETAILS |= {"faint_codes": 0.25, "empty_rows": 0.5}  # a batch that is padded on the left has such rows
+DETAILS["empty_rows"] = 0.5  # a batch that is padded on the left has such rows
+HOLES = {None: 4, "prefix": 1.5, "documents": 1.5, "blocks": 1, "triangle": 1}  # a bias is often a mask as well
 
 
 class Sizes(NamedTuple):
@@ -59,7 +60,12 @@ def draw_sized(draw: Draw, options: Options, row: Row, sizes: Sizes, group: int)
         head_dim=dim,
         v_dim=V_DIMS.get(dim) if is_latent else None,
     )
-    case = case.edit(**_draw_layouts(draw, case))
+    case = case.edit(**_draw_layouts(draw, case, features))
+    if case.storage:
+        case = case.edit(v_codes=draw(weighted("v_codes", {"middle": 1, "whole": 2, "subnormal": 1})))
+    if case.bias:
+        bias_layout = "column_major" if draw(chance("bias from a lookup", 0.2)) else "contiguous"
+        case = case.edit(bias_holes=draw(weighted("holes in the bias", HOLES)), bias_layout=bias_layout)
     if case.grads and draw(chance("all gradients", 0.9)):
         case = case.edit(grads=("q", "k", "v"))
     if case.has("scale") and draw(chance("usual scale", 0.95)):
@@ -68,7 +74,9 @@ def draw_sized(draw: Draw, options: Options, row: Row, sizes: Sizes, group: int)
     return case.edit(**details).edit(empty_rows=details["empty_rows"] or case.q_len > case.kv_len), features
 
 
-def _draw_layouts(draw: Draw, case: Case) -> dict[str, str]:
+def _draw_layouts(draw: Draw, case: Case, features: list[KernelFeature]) -> dict[str, str]:
+    if any(each.field in CACHE_FIELDS for each in features) and draw(chance("tokens before heads", 0.3)):
+        return {"k_layout": "transposed", "v_layout": "transposed"}
     origin = draw(weighted("tensors come from", ORIGINS))
     if origin == "a projection":
         layout = draw(weighted("projected", {"transposed": 3, "packed": 1, "longer_buffer": 1}))
@@ -116,7 +124,7 @@ def with_long_sequences(draw: Draw, case: Case, features: list[KernelFeature], s
         case = case.edit(sequences=tuple(lengths))
     if "kv_lens" in on:
         short = draw(weighted("cache to spare", {0: 3, 1: 1, 5: 2}))
-        case = case.edit(kv_lens=tuple(max(1, int(case.kv_len * share) - short) for share in shares))
+        case = case.edit(kv_lens=tuple(max(0, int(case.kv_len * share) - short) for share in shares))
     if "q_lens" in on:  # a few prefills among many decodes
         counts = [
             max(1, int(case.q_len * share)) if share == 1 or row % 8 == 2 else 1 for row, share in enumerate(shares)
@@ -127,6 +135,9 @@ def with_long_sequences(draw: Draw, case: Case, features: list[KernelFeature], s
         case = case.edit(page_size=draw(weighted("usual page", {size: 3 if size == 16 else 1 for size in usual})))
         if draw(chance("on the edges of pages", 0.4)):
             case = case.edit(kv_lens=_on_page_edges(case))
+    if case.kv_lens and case.batch > 1 and case.empty_rows and draw(chance("padded batch", 0.3)):  # for a CUDA graph
+        shortest = case.kv_lens.index(min(case.kv_lens))
+        case = case.edit(kv_lens=tuple(keys * (row != shortest) for row, keys in enumerate(case.kv_lens)))
     for feature in features:
         draw_of_it = feature.draw_to_matter or feature.draw
         if draw_of_it and feature.field not in ("sequences", "kv_lens", "q_lens", "page_size"):

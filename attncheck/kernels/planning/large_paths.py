@@ -6,7 +6,7 @@ import itertools
 import random
 from collections.abc import Iterator
 
-from attncheck.harness.choices import Draw, one_of
+from attncheck.harness.choices import Draw, chance, one_of
 from attncheck.harness.planner import Region, Row
 from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURE_OF
@@ -71,4 +71,7 @@ class LargePaths:
         case = with_narrower_heads(case, MOST_ELEMENTS, MOST_SCORES)
         if case.grads:
             case = case.edit(grads=("q", "k", "v"))
-        return telling(draw, with_long_sequences(draw, case, features, self.spec), self.spec)
+        case = with_long_sequences(draw, case, features, self.spec)
+        if case.window and sizes.kv_len > 2048 and draw(chance("widest window", 0.5)):
+            case = case.edit(window=(2 ** (sizes.kv_len.bit_length() - 1) - draw(one_of("own key", (0, 1))), None))
+        return telling(draw, case, self.spec)
