@@ -28,6 +28,8 @@ PHASES = {
     "decoding": frozenset([("keys", sizes.LONG), ("relation", sizes.DECODE)]),
 }
 DECODING_A_DRAFT = frozenset([("keys", sizes.LONG), ("relation", sizes.FEW)])  # one query sees all of a causal cache
+# Kernels are tuned for the windows of GPT-OSS, Gemma 3 and Mistral, each with its head dim.
+MODELS_WINDOWS = {128: 64, 1024: 128, 4096: 128}
 NOT_TRIVIAL = ("more than 16 keys", True)
 
 
@@ -68,6 +70,7 @@ class Core:
                 if levels <= self.possible:
                     yield Obligation(f"{word_for(name)} in {phase}", levels | {(name, True)}, (name,))
         yield from self._of_overhanging_queries()
+        yield from self._of_models_windows()
         yield Obligation("no option", frozenset([("alone", None)]), ("out",))
         for name in (name for name in options.names if name not in options.always):
             yield Obligation(f"{word_for(name)} alone", frozenset([("alone", name), (name, True)]), (name,))
@@ -80,6 +83,15 @@ class Core:
                 not_causal = {("causal", False)} if name != "causal" and "causal" in self.options.names else set()
                 needs = frozenset({relation, (name, True), *not_causal})
                 yield Obligation(f"{word_for(name)} with {sizes.MORE_QUERIES}", needs, (name,))
+
+    def _of_models_windows(self) -> Iterator[Obligation]:
+        if "window" not in self.options.names or not PHASES["decoding"] <= self.possible:
+            return
+        for keys, dim in MODELS_WINDOWS.items():
+            needs = {("window of", keys), ("window", True), ("relation", sizes.DECODE)}
+            needs |= {("head_dim", dim)} if dim in self.factors["head_dim"] else set()
+            needs |= {("grads", False)} if "grads" in self.options.switches else set()
+            yield Obligation(f"a window of {keys:,} keys in decoding", frozenset(needs), ("window",))
 
     def _of_sizes_and_types(self) -> Iterator[Obligation]:
         named: dict[str, Level] = {dtype: ("dtype", dtype) for dtype in self.spec.dtypes}
@@ -109,6 +121,8 @@ class Core:
         yield from sizes.size_levels(case)
         if any(keys > 16 for _, keys in case.lengths):
             yield NOT_TRIVIAL
+        if case.window and case.window[0] is not None:
+            yield "window of", case.window[0] + 1
         on = {name for name in options.names if case.has(name)}
         yield from (("alone", name) for name in on if on == options.with_companions(name))
         if on == options.always:
@@ -132,7 +146,7 @@ class Core:
             whole = {shape: 1.0 for shape in shapes if shape.endswith("qk") and is_prefill}
             case = case.edit(**{f"{name}_shape": draw(weighted(f"{name}_shape {is_prefill}", whole or shapes))})
         case = with_layouts(draw, case, self.spec)
-        return self._finished(draw, self._with_sizes(draw, case, row), features)
+        return self._finished(draw, self._with_sizes(draw, case, row), features, row)
 
     def draw_plainly(self, draw: Draw, row: Row, like: Case | None) -> Case:
         """Only what the row asks for; with `like`, on that case's types and sizes."""
@@ -150,7 +164,7 @@ class Core:
             case = case.edit(batch=like.batch, kv_heads=like.kv_heads, q_len=like.q_len, kv_len=like.kv_len)
         if like and like.has("group") and "odd shape" not in row:
             case = case.edit(group=like.group)
-        return self._finished(draw, case, features)
+        return self._finished(draw, case, features, row)
 
     def _with_sizes(self, draw: Draw, case: Case, row: Row) -> Case:
         case, dim = sizes.with_sizes(draw, case, row, self.spec), row["head_dim"]
@@ -162,8 +176,12 @@ class Core:
         }.get(row.get("v_dim", ""))
         return case.edit(v_dim=draw(one_of("planned v_dim", others))) if others else case
 
-    def _finished(self, draw: Draw, case: Case, features: list[KernelFeature]) -> Case:
+    def _finished(self, draw: Draw, case: Case, features: list[KernelFeature], row: Row) -> Case:
+        if keys := row.get("window of"):
+            case = case.edit(batch=1, kv_heads=1, group=min(2, case.group), q_len=1, kv_len=keys * 5 // 4 + 3)
         for feature in features:
             if draw_of_it := feature.draw_to_matter or feature.draw:
                 case = case.edit(**draw_of_it(draw, case, self.spec))
+        if keys:
+            case = case.edit(window=(keys - 1, None))
         return telling(draw, case.edit(empty_rows=case.empty_rows or case.q_len > case.kv_len), self.spec)
