@@ -22,11 +22,11 @@ def name_of(cls):
     return re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
 
 
-def kernel_of(cls):
-    """The class's callable, labelled so that it can be imported and pickled as `blind.NAME`."""
+def kernel_of(cls, package=__package__):
+    """The class's callable, labelled so that it can be imported and pickled as `PACKAGE.NAME`."""
     kernel = cls.kernel()
     kernel.__name__ = kernel.__qualname__ = name_of(cls)
-    kernel.__module__, kernel.__doc__ = __package__, cls.__doc__
+    kernel.__module__, kernel.__doc__ = package, cls.__doc__
     return kernel
 
 
@@ -34,11 +34,17 @@ CORRECT = {name_of(cls): kernel_of(cls) for cls in (Dense, Packed, Cache)}
 FAULTS: dict[str, Fault] = {}
 
 
-def fault(category, witness):
-    """Registers a direct subclass of a correct kernel, under its name in snake case."""
+def decorator_for(faults, package):
+    def fault(category, witness):
+        """Registers a direct subclass of a correct kernel, under its name in snake case."""
 
-    def register(cls):
-        FAULTS[name_of(cls)] = Fault(kernel_of(cls), name_of(cls.__base__), category, witness)
-        return cls
+        def register(cls):
+            faults[name_of(cls)] = Fault(kernel_of(cls, package), name_of(cls.__base__), category, witness)
+            return cls
 
-    return register
+        return register
+
+    return fault
+
+
+fault = decorator_for(FAULTS, __package__)

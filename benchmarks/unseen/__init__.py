@@ -1,4 +1,4 @@
-"""Thirty-two more faulty attention kernels, to be scored once, at first sight.
+"""Thirty-two more faulty attention kernels, written after the generator had been tuned on `blind` and `held_out`.
 
 A model wrote this set from the contract in docs/own-backend.md alone, without sight of attncheck's generator.
 Its categories are model-labelled. The correct twins are those of `blind`.

@@ -1,17 +1,6 @@
-"""The table of unseen faults, kept apart from those of `blind` and `held_out`."""
+"""The table of this set's faults."""
 
-from blind.registry import Fault, kernel_of, name_of
+from blind.registry import Fault, decorator_for
 
 FAULTS: dict[str, Fault] = {}
-
-
-def fault(category, witness):
-    """Registers a direct subclass of a correct kernel, under its name in snake case."""
-
-    def register(cls):
-        kernel = kernel_of(cls)
-        kernel.__module__ = __package__  # so that it is imported and pickled as `unseen.NAME`
-        FAULTS[name_of(cls)] = Fault(kernel, name_of(cls.__base__), category, witness)
-        return cls
-
-    return register
+fault = decorator_for(FAULTS, __package__)
