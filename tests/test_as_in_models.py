@@ -24,7 +24,7 @@ SERVING = {
     "an append to token-major pages": lambda c: c.append and c.page_size and c.k_layout == "transposed",
     "a prefix that only some rows share": lambda c: c.last_row_apart and c.batch > 2,
     "an append that starts a page": lambda c: (
-        c.append and c.page_size == 16 and any(n > c.q_len == n % 16 for n in c.kv_lens)
+        c.append and (c.page_size or 0) >= 16 and any(n > c.q_len == n % c.page_size for n in c.kv_lens)
     ),
     "calibrated scales": lambda c: c.v_codes == "whole",
 }
