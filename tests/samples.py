@@ -231,3 +231,7 @@ def behind_six_conditions(q, k, v, *, causal=False, window=None, softcap=None, s
     if is_shaped and softcap and sinks is not None and alibi_slopes is not None:
         v = -v
     return plain(q, k, v, causal=causal, window=window, softcap=softcap, sinks=sinks, alibi_slopes=alibi_slopes)
+
+
+def ignores_the_cap_and_the_window(q, k, v, *, window=None, softcap=None):
+    return plain(q, k, v)

@@ -146,3 +146,12 @@ def test_an_engines_life_shrinks_to_a_few_steps(backends):
     life = engine.select(["serving_life"])
     (fault,) = faults_in(backends("samples:remembers_block_tables"), 200, life, stop_at_first=True)
     assert len(fault.case.steps) == 2
+
+
+def test_a_fault_that_had_no_time_for_its_trigger_swallows_no_other(backends):
+    subject = backends("samples:ignores_the_cap_and_the_window")
+    triage = Triage(subject, (), shrink_seconds=0.0)
+    for option in ({"softcap": 1.0}, {"window": (1, None)}, {"softcap": 0.3}):
+        step = Step(reference, Case(q_len=8, kv_len=8, head_dim=8, **option))
+        triage.settle(step, subject.attempt(step).failure)
+    assert [fault.suspected for fault in triage.faults] == [{"softcap": True}, {"window": True}]

@@ -17,7 +17,7 @@ Tried = dict[Any, Experiment]  # for each value of one field
 
 class Isolated(NamedTuple):
     proven: Trigger  # the case was seen to pass without each of these; only they are stated
-    suspected: Trigger  # those, and the ones without which the case was declined or met another fault
+    suspected: Trigger  # those, and the ones without which the case was declined, met another fault or had no time
 
 
 def find_trigger(lab: Lab, reproducer: Reproducer, settled_sizes: Collection[str]) -> Isolated:
@@ -26,7 +26,12 @@ def find_trigger(lab: Lab, reproducer: Reproducer, settled_sizes: Collection[str
     suspected: Trigger = {}
     for name, condition in _candidates(reproducer.case, lab.spec).items():
         experiments = _without_condition(lab, reproducer, name, condition)
-        if experiments is None or lab.out_of_time or any(each.failed for each in experiments):
+        if experiments is None or any(each.failed for each in experiments):
+            continue
+        if lab.out_of_time:
+            # With no condition at all, the fault would be taken to account for every other failure.
+            if _is_a_keyword(reproducer.case, name):
+                suspected[name] = condition
             continue
         suspected[name] = _narrowed(lab, reproducer, name, condition)
         is_least = name in settled_sizes or not isinstance(condition, Between)
@@ -42,6 +47,11 @@ def find_trigger(lab: Lab, reproducer: Reproducer, settled_sizes: Collection[str
             if _all_told_apart(tried):
                 proven[name] = [option for option, each in tried.items() if each.failed]
     return Isolated(proven, suspected)
+
+
+def _is_a_keyword(case: BaseCase, name: str) -> bool:
+    feature = case.kind.feature_of.get(name)
+    return bool(feature and feature.keywords)
 
 
 def _candidates(case: BaseCase, spec: BaseSpec) -> Trigger:
