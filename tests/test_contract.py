@@ -40,8 +40,9 @@ def test_cases_stay_inside_the_declared_limits():
 
 
 def test_a_declared_convention_is_tested_as_declared():
+    lower_right = attncheck.backend(lambda q, k, v, causal=False: zoo.plain(q, k, v, causal=causal), causal="top_left")
     with pytest.raises(AssertionError, match="though top-left is declared"):
-        check(attncheck.backend(lambda q, k, v, causal=False: zoo.plain(q, k, v, causal=causal), causal="top_left"))
+        attncheck.check(lower_right, time=3)
 
 
 def test_declared_float32_scores_make_overflow_a_finding():
