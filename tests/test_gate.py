@@ -86,7 +86,7 @@ def test_a_fault_on_one_call_in_200_is_a_regression_unless_both_have_it(between,
 
 
 def test_a_failure_seen_once_and_on_the_new_side_only_fails(between, tmp_path):
-    status, changes = between("plain", "wrong_just_once", "--profile", "quick", MARK=str(tmp_path / "mark"))
+    status, changes = between("plain", "wrong_just_once", "--time", "8", MARK=str(tmp_path / "mark"))
     assert status == 1 and changes["not repeatable"]["finding"]
 
 

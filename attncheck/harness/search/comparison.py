@@ -50,6 +50,7 @@ class Comparison(Search):
         self.fixed = Triage(Difference(old, new), (), seconds / 4)
         self.use_triages(regressions, self.erratic, self.shared, self.fixed)
         self.forgave_stall = False
+        self._latest_shape: object = None
         self.failed_alike: set[Step] = set()
         self.drawn = 0  # cases that were not steered, and that at least one side did not decline
         self.ran: Counter[Subject] = Counter()  # how many of those gave a result
@@ -78,7 +79,7 @@ class Comparison(Search):
         if step.property.note:
             self._compare_note(step, old, new)
             return new
-        self._count_what_ran({self.old: old, self.new: new})
+        self._count_what_ran(step, {self.old: old, self.new: new})
         if old.status == "passed":  # then what the new side does with the feature is a change
             self.features.record_pass(step.case)
         if old.failure:
@@ -139,7 +140,11 @@ class Comparison(Search):
                     return False  # the old side has another fault on this case, so the two cannot be compared
         return self.triage.recognises(step, failure) or self._differs_every_time(step, failure)
 
-    def _count_what_ran(self, trials: dict[Subject, BaseTrial]) -> None:
+    def _count_what_ran(self, step: Step, trials: dict[Subject, BaseTrial]) -> None:
+        shape = step.case.kind.compiled_for(step.case)
+        if shape == self._latest_shape:  # the plan makes more calls only on a shape that ran
+            return
+        self._latest_shape = shape
         if self.catching_up or (self.turn and self.turn.follows_accepted):
             return
         if all(trial.status == "declined" for trial in trials.values()):
