@@ -22,7 +22,7 @@ from attncheck.harness.subject import Subject
 from attncheck.harness.trial import BaseTrial, Property, Step
 
 TRACE_EVERY = 8  # steps
-LEAST_SHARE = 0.2  # of the cases, that a side must run
+LEAST_SHARE = 1 / 8  # of the shapes, that a side must run
 LEAST_COMPARED = 10
 NOTE_REPEATS = 20
 MOST_FORGIVEN = 15  # seconds
