@@ -8,14 +8,7 @@ those names. `python -m blind`, run from benchmarks/, checks the correct kernels
 """
 
 from . import conditions, conditions_backward, other, production, serving  # noqa: F401 (these fill FAULTS)
-from .registry import CORRECT, FAULTS, Fault
+from .registry import CORRECT, FAULTS, Fault, finder_for
 
 __all__ = ["CORRECT", "FAULTS", "Fault"]
-
-
-def __getattr__(name):
-    if name in CORRECT:
-        return CORRECT[name]
-    if name in FAULTS:
-        return FAULTS[name].kernel
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = finder_for(FAULTS, __name__)

@@ -47,4 +47,17 @@ def decorator_for(faults, package):
     return fault
 
 
+def finder_for(faults, package):
+    """A package's `__getattr__`, which makes `PACKAGE:NAME` a backend."""
+
+    def find(name):
+        if name in CORRECT:
+            return CORRECT[name]
+        if name in faults:
+            return faults[name].kernel
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return find
+
+
 fault = decorator_for(FAULTS, __package__)

@@ -7,17 +7,10 @@ Its categories are model-labelled. The correct twins are those of `blind`.
 of those names. `python -m held_out`, run from benchmarks/, checks the correct kernels and every fault's witness.
 """
 
-from blind import CORRECT, Fault
+from blind.registry import CORRECT, Fault, finder_for
 
 from . import caches, conditions, conditions_backward, packed, production  # noqa: F401 (these fill FAULTS)
 from .registry import FAULTS
 
 __all__ = ["CORRECT", "FAULTS", "Fault"]
-
-
-def __getattr__(name):
-    if name in CORRECT:
-        return CORRECT[name]
-    if name in FAULTS:
-        return FAULTS[name].kernel
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = finder_for(FAULTS, __name__)
