@@ -12,7 +12,7 @@ from attncheck.kernels.generation.build import build
 from attncheck.kernels.oracle.bound import Arithmetic, backward_bound, forward_bound
 from attncheck.kernels.oracle.problem import unfold
 from attncheck.kernels.oracle.reference import backward, forward
-from attncheck.kernels.properties.masking import hidden_key_isolation
+from attncheck.kernels.properties.masking import future_perturbation, hidden_key_isolation
 
 # The search found both. They fail, at 1.4 and 4.2 times the bound, if their term is taken out.
 CAPPED = Case(
@@ -38,6 +38,14 @@ def test_a_weight_that_a_vector_exp_flushes_just_above_the_smallest_normal_is_wi
     sizes = {"q_heads": 4, "kv_heads": 4, "q_len": 64, "kv_len": 64, "head_dim": 3, "seed": 35515}
     case = Case(mask="pinholes", logits="sharp", values="index", **sizes)
     assert backends("sdpa").attempt(Step(hidden_key_isolation, case)).status == "passed"
+
+
+def test_a_weight_that_underflows_before_and_after_the_division_is_within_the_bound(backends):
+    """It is 2.6e-8. exp rounds up to 6e-8, and so does that over a sum of 1.65."""
+    sizes = {"q_heads": 16, "kv_heads": 16, "q_len": 2, "kv_len": 2, "head_dim": 2, "seed": 9991}
+    case = Case(dtype="float16", causal=True, sinks="normal", **sizes)
+    outcome = backends("zoo:manual_softmax").attempt(Step(future_perturbation, case))
+    assert outcome.status == "passed" and outcome.peak > 0.5
 
 
 def output_bound(problem):

@@ -20,10 +20,12 @@ class Arithmetic(NamedTuple):
     tanh: float
     merges: int
 
-    @property
-    def weight_eta(self) -> float:
-        """A vector exp flushes on its rounded exponent, which is up to twice the smallest normal number."""
-        return max(self.eta, 2.0**-125)
+    def weight_eta(self, largest_weight: Array) -> Array:
+        """A weight may underflow after the division by the row's sum, and before it, when the largest one is 1.
+
+        A vector exp flushes on its rounded exponent, which is up to twice the smallest normal number.
+        """
+        return (self.eta * (1 + largest_weight)).clip(2.0**-125, None)
 
     @staticmethod
     def of(dtype: str, spec: Spec) -> "Arithmetic":
@@ -70,7 +72,7 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     n = p.k.shape[-2]
     relative = _summing_error(p, a, f.lse)
     size = xp.minimum(value_size + moved_size, xp.maximum(abs(high), abs(low)))
-    out_error = shift + relative * size + a.weight_eta * seen + 2 * a.eta * (seen > 0)
+    out_error = shift + relative * size + a.weight_eta(_largest_weight(f)) * seen + 2 * a.eta * (seen > 0)
     if p.v_scale is not None:
         # A kernel may round weight * v_scale, so that a weight underflows at eta / v_scale. One eta is counted above.
         extra_underflow = a.eta * (1 / p.v_scale - 1).clip(0, None)
@@ -80,6 +82,11 @@ def forward_bound(p: Problem, f: Forward, a: Arithmetic) -> ForwardBound:
     # Where a weight was cut off as unknown, only the largest score error still bounds the LSE.
     lse_error = xp.where(w_total > 1e20, xp.amax(delta, axis=-1, keepdims=True) + lse_error, lse_error)
     return ForwardBound(product_size, delta, w, out_error, lse_error, value_size)
+
+
+def _largest_weight(f: Forward) -> Array:
+    """Of each row, the sink included."""
+    return library_of(f.weights).amax(f.weights, axis=-1, keepdims=True).clip(f.sink_weight, None)
 
 
 def _sums_over_keys(p: Problem, f: Forward, w: Array, centre: Array) -> list[Array]:
@@ -107,7 +114,8 @@ def equal_weights_bound(p: Problem, a: Arithmetic, total: Array, sum_of_sizes: A
     delta = xp.maximum(delta + (4 * a.e + a.eta) * (p.softcap or 0), _sink_error(p, a, lse))
     moved = delta * xp.exp(2 * delta)  # of each weight, relative to it
     relative = 2 * moved + _summing_error(p, a, lse) * (1 + moved)
-    underflow = a.weight_eta * (sum_of_sizes + p.k.shape[-2]) + 2 * a.eta
+    largest_weight = (1 if p.sinks is None else xp.exp(p.sinks).clip(1, None)) / total
+    underflow = a.weight_eta(largest_weight) * (sum_of_sizes + p.k.shape[-2]) + 2 * a.eta
     return relative * sum_of_sizes / total + underflow * (sum_of_sizes > 0)
 
 
@@ -152,7 +160,7 @@ def backward_bound(
     dout = abs(p.dout)
     # Backward may recompute each weight from a score and an LSE that are off in opposite directions.
     drift = fb.score + fb.lse
-    weight_error = (_moved(f.log_weights, drift, 0.0) + a.weight_eta) * p.visible
+    weight_error = (_moved(f.log_weights, drift, 0.0) + a.weight_eta(_largest_weight(f))) * p.visible
     weight_error += (2 + a.merges) * a.u * f.weights
     weight = f.weights + weight_error
 
