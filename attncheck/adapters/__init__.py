@@ -28,10 +28,16 @@ BUILT_IN = {
     "xformers-flash3": "xformers:flash3",
     "xformers-splitk": "xformers:splitk",
     "xformers-interpreted": "xformers:interpreted",
+    "vllm": "vllm:on_gpu",
+    "vllm-interpreted": "vllm:interpreted",
+    "sglang": "sglang:on_gpu",
+    "sglang-interpreted": "sglang:interpreted",
+    "ggml": "ggml:ggml",
     "transformers-eager": "transformers:eager",
     "transformers-sdpa": "transformers:sdpa",
     "transformers-flex": "transformers:flex",
-    "jax": "jax:jax_attention",
+    "jax": "jax:on_cpu",
+    "jax-cuda": "jax:on_gpu",
     "onnxruntime": "onnxruntime:onnx_attention",
 }
 

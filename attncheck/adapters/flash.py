@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attncheck.harness.data.layouts import UNIT_STRIDE_ALIGNED
+from attncheck.harness.data.layouts import UNIT_STRIDE, UNIT_STRIDE_ALIGNED
 from attncheck.kernels.contract import backend
 
 
@@ -23,6 +23,7 @@ def flash(
     return_lse: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
     kv_lens: Tensor | None = None,
     kv_starts: Tensor | None = None,
     cache_rows: Tensor | None = None,
@@ -43,30 +44,30 @@ def flash(
         options["softcap"] = softcap
     if alibi_slopes is not None:
         options["alibi_slopes"] = alibi_slopes
-    if dropout_p and (softcap or kv_lens is not None or variant == "kvcache"):
-        raise NotImplementedError("flash-attn has no dropout with a soft cap or a cache")
 
-    if kv_lens is not None or (variant == "kvcache" and cu_seqlens is None):
-        if any(x.requires_grad for x in (q, k, v)):
-            raise NotImplementedError("flash_attn_with_kvcache has no backward")
-        if k.stride(-1) != 1 or v.stride(-1) != 1:
-            raise NotImplementedError("a cache needs a last stride of 1")
-        if q.is_cuda and k_new is not None and q.shape[-1] % 8:
-            raise NotImplementedError("an append needs a head dim in multiples of 8")
+    if cu_seqlens_q is not None and kv_lens is not None:
+        cu_seqlens_k = torch.nn.functional.pad(kv_lens.cumsum(0, dtype=torch.int32), (1, 0))
+        options.update(block_table=block_table, return_attn_probs=return_lse)
+        result = flash_attn.flash_attn_varlen_func(q[0], k, v, *packing(cu_seqlens_q, cu_seqlens_k), **options)
+        return (result[0][None], result[1][None]) if return_lse else result[None]
+    if kv_lens is not None or variant in ("kvcache", "split"):
         if rotary_cos is not None:
-            if rotary_cos.shape[1] % 8 or not (causal or window or q.shape[1] == 1):
-                raise NotImplementedError("rotary needs a width in multiples of 16, and causal or one query")
+            if not (causal or window or q.shape[1] == 1):
+                raise NotImplementedError("without causal or a window, rotary puts all queries at one position")
             options.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, rotary_interleaved=rotary_interleaved)
         options.update(cache_seqlens=kv_lens, cache_leftpad=kv_starts, cache_batch_idx=cache_rows)
         options.update(block_table=block_table, return_softmax_lse=return_lse)
+        if variant == "kvcache" and kv_lens is not None and len(kv_lens.unique()) == 1:
+            options["cache_seqlens"] = int(kv_lens[0])
+        if variant == "split":
+            options["num_splits"] = 3
         return flash_attn.flash_attn_with_kvcache(q, k, v, k_new, v_new, **options)
 
     options.update(dropout_p=dropout_p, return_attn_probs=return_lse)
-    if variant == "qkvpacked" and (q.shape != k.shape or cu_seqlens_k is not None):
-        raise NotImplementedError("packed QKV needs q, k and v of one shape")
+    if variant == "deterministic":
+        options["deterministic"] = True
     if cu_seqlens is not None:
-        starts = cu_seqlens, cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
-        lengths = (*starts, *(int(each.diff().max()) for each in starts))
+        lengths = packing(cu_seqlens, cu_seqlens if cu_seqlens_k is None else cu_seqlens_k)
         if variant == "qkvpacked":
             result = flash_attn.flash_attn_varlen_qkvpacked_func(torch.stack([q, k, v], 2)[0], *lengths[::2], **options)
         elif variant == "kvpacked":
@@ -74,6 +75,14 @@ def flash(
         else:
             result = flash_attn.flash_attn_varlen_func(q[0], k[0], v[0], *lengths, **options)
         return (result[0][None], result[1][None]) if return_lse else result[None]
+    if variant == "varlen":  # a plain batch as sequences of one length, which is how this call gets dropout
+        rows = torch.arange(len(q) + 1, dtype=torch.int32, device=q.device)
+        tokens = (x.flatten(0, 1) for x in (q, k, v))
+        lengths = rows * q.shape[1], rows * k.shape[1], q.shape[1], k.shape[1]
+        result = flash_attn.flash_attn_varlen_func(*tokens, *lengths, **options)
+        if return_lse:
+            return result[0].unflatten(0, q.shape[:2]), result[1].unflatten(1, q.shape[:2]).transpose(0, 1)
+        return result.unflatten(0, q.shape[:2])
     if variant == "qkvpacked":
         result = flash_attn.flash_attn_qkvpacked_func(torch.stack([q, k, v], 2), **options)
     elif variant == "kvpacked":
@@ -81,6 +90,10 @@ def flash(
     else:
         result = flash_attn.flash_attn_func(q, k, v, **options)
     return result[:2] if return_lse else result
+
+
+def packing(q_starts: Tensor, k_starts: Tensor) -> tuple[Tensor, Tensor, int, int]:
+    return q_starts, k_starts, int(q_starts.diff().max()), int(k_starts.diff().max())
 
 
 def _import_flash() -> None:
@@ -98,20 +111,39 @@ def _run_on_interpreter() -> None:
         op.register_kernel("cpu")(op._init_fn)
 
 
+CACHE_CALL = {"backward": False, "without": ["dropout_p", "cu_seqlens", "cu_seqlens_q"], "layouts": UNIT_STRIDE}
+LIMITS_WITH = {
+    "kv_lens": {"layouts": UNIT_STRIDE},
+    "rotary_cos": {"head_dims": range(32, 257, 32)},  # so that half of it is a multiple of 16
+    "kvcache": CACHE_CALL,
+    "kvpacked": {"without": ["kv_lens"]},
+    "qkvpacked": {"equal_lengths": True, "gqa": False, "without": ["kv_lens"]},
+}
 SHARED = {
     "layout": "bshd",
     "equal_head_dims": True,
     "nan_safe_cache": True,
     "page_sizes": [256],
-    "exclusive": [["dropout_p", "softcap"], ["dropout_p", "kv_lens"], ["backward", "kv_lens"]],
-    "variants": ["separate", "kvcache", "kvpacked", "qkvpacked"],
-    "accepts": lambda case: case.head_dim <= 256,
+    "exclusive": [
+        ["dropout_p", "softcap"],
+        ["dropout_p", "kv_lens"],
+        ["backward", "kv_lens"],
+        ["block_table", "kv_starts"],
+    ],
 }
 on_gpu = backend(
     flash,
     device="cuda",
     dtypes=["float16", "bfloat16"],
+    head_dims=[*range(8, 257, 8), 1, 4, 20, 33, 59, 111],  # it takes any up to 256, and pads to a multiple of 8
     layouts=[*UNIT_STRIDE_ALIGNED, "column_major", "every_other", "broadcast_all"],  # it copies the last three
+    variants=["separate", "kvcache", "split", "kvpacked", "qkvpacked", "varlen", "deterministic"],
+    limits_with=LIMITS_WITH
+    | {
+        "split": CACHE_CALL,
+        "varlen": {"without": ["kv_lens", "cu_seqlens"]},
+        "deterministic": {"without": ["kv_lens"]},
+    },
     empty_lse="inf",
     lse_alibi="shifted",
     alibi_shapes=["h", "bh"],
@@ -119,14 +151,22 @@ on_gpu = backend(
     packages=["flash-attn"],
     setup=_import_flash,
     kernel="flash-attn's GPU kernels",
-    hint="On a GPU: pip install flash-attn --no-build-isolation. Without one, try --backend flash-interpreted.",
+    hint=(
+        "On a GPU with nvcc: pip install ninja setuptools wheel && pip download --no-deps --no-build-isolation "
+        "flash-attn && tar xf flash_attn-*.tar.gz && sed -i s/c++17/c++20/ flash_attn-*/setup.py && "
+        "pip install --no-build-isolation ./flash_attn-*/ . Without one, try --backend flash-interpreted."
+    ),
     **SHARED,
 )
 interpreted = backend(
     flash,
     device="cpu",
     dtypes=["float32", "float16"],  # the interpreter computes bfloat16 wrongly
-    without=["alibi_slopes", "rotary_cos", "rotary_sin"],  # both insist on a CUDA tensor
+    # The first two insist on a CUDA tensor, and the last needs the block table, which these kernels ignore.
+    without=["alibi_slopes", "rotary_cos", "rotary_sin", "cu_seqlens_q"],
+    variants=["separate", "kvcache", "kvpacked", "qkvpacked"],
+    limits_with=LIMITS_WITH,
+    accepts=lambda case: case.head_dim <= 256,
     empty_lse="undefined",
     packages=["flash-attn", "triton"],
     setup=_run_on_interpreter,

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from attncheck.harness.data.layouts import UNIT_STRIDE_ALIGNED
@@ -21,12 +22,14 @@ def _import_flash4() -> None:
     page_sizes=[128],
     finite_pages=True,
     exclusive=[["backward", "block_table"]],
+    variants=["plain", "split", "deterministic"],
+    limits_with={"split": {"backward": False}, "deterministic": {"without": ["block_table"]}},
     approx_tanh=True,
     compiles=True,
     packages=["flash-attn-4"],
     setup=_import_flash4,
     kernel="FlashAttention 4",
-    hint="On a Hopper or newer GPU: pip install --pre flash-attn-4, apart from flash-attn 2.",
+    hint="On a Hopper or newer GPU: pip install --pre flash-attn-4, in an environment without flash-attn 2.",
 )
 def flash4(
     q: Tensor,
@@ -41,13 +44,22 @@ def flash4(
     return_lse: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
     kv_lens: Tensor | None = None,
     block_table: Tensor | None = None,
+    variant: str = "plain",
 ) -> Any:
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
 
+    if any(x.requires_grad for x in (q, k, v)) and torch.cuda.get_device_capability(q.device) < (9, 0):
+        raise NotImplementedError("its backward pass needs a Hopper or newer GPU")
     options: dict[str, Any] = {"causal": causal, "softmax_scale": scale, "return_lse": return_lse}
     options.update(window_size=window or (None, None), softcap=softcap or 0.0, learnable_sink=sinks)
+    options.update(num_splits=3 if variant == "split" else 1, deterministic=variant == "deterministic")
+    if cu_seqlens_q is not None:
+        options.update(cu_seqlens_q=cu_seqlens_q, seqused_k=kv_lens, page_table=block_table)
+        out, lse = flash_attn_varlen_func(q.squeeze(0), k, v, **options)
+        return (out.unsqueeze(0), lse.unsqueeze(0)) if return_lse else out.unsqueeze(0)
     if cu_seqlens is not None:
         keys = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
         q, k, v = (x.squeeze(0) for x in (q, k, v))

@@ -8,25 +8,6 @@ from torch import Tensor
 from attncheck.kernels.contract import backend
 
 
-def _import_jax() -> None:
-    import os
-
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of a GPU's memory at once
-    import jax  # noqa: F401
-
-
-@backend(
-    layout="bshd",
-    causal="top_left",
-    empty_rows="undefined",
-    equal_head_dims=True,
-    contiguous=True,  # JAX arrays have no strides
-    compiles=True,
-    packages=["jax"],
-    setup=_import_jax,
-    kernel="jax.nn.dot_product_attention, XLA",
-    hint="Install it with: pip install jax",
-)
 def jax_attention(
     q: Tensor,
     k: Tensor,
@@ -69,3 +50,34 @@ def jax_attention(
 
     out, lse = Attention.apply(q, k, v, bias)
     return (out, lse.transpose(1, 2)) if return_lse else out
+
+
+def _import_jax() -> None:
+    import jax  # noqa: F401
+
+
+def _import_for_gpu() -> None:
+    import os
+
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or it takes most of a GPU's memory at once
+    import jax
+
+    jax.devices("cuda")  # raises in a build for the CPU
+
+
+SHARED = {
+    "layout": "bshd",
+    "causal": "top_left",
+    "empty_rows": "undefined",
+    "equal_head_dims": True,
+    "contiguous": True,  # JAX arrays have no strides
+    "compiles": True,
+    "packages": ["jax"],
+    "kernel": "jax.nn.dot_product_attention, XLA",
+}
+on_cpu = backend(
+    jax_attention, device="cpu", setup=_import_jax, hint="pip install jax. For a GPU, use --backend jax-cuda.", **SHARED
+)
+on_gpu = backend(
+    jax_attention, device="cuda", tf32=True, setup=_import_for_gpu, hint="pip install 'jax[cuda13]'", **SHARED
+)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attncheck.harness.data.layouts import UNIT_STRIDE
 from attncheck.kernels.contract import backend
 
 NO_KERNEL = ("No available kernel", "No viable backend", "No execution plans support")
@@ -59,19 +60,28 @@ def sdpa(
 
 
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
+HALF = ["float16", "bfloat16"]
 ONE_MASK = {"exclusive": [["causal", "mask", "bias", "key_mask"]]}
-ON_GPU = ONE_MASK | {"device": "cuda", "hint": "On a CPU, try --backend sdpa-flash or sdpa-math."}
+LOWER_RIGHT = {"causal": {"queries_within_keys": True}}  # with more queries, causal_lower_right warns of NaN
+ON_GPU = ONE_MASK | {
+    "device": "cuda",
+    "layouts": UNIT_STRIDE,
+    "limits_with": LOWER_RIGHT,
+    "hint": "On a CPU, try --backend sdpa-flash or sdpa-math.",
+}
 
-dispatched = backend(sdpa, dtypes=DTYPES, **ONE_MASK)
+dispatched = backend(sdpa, dtypes=DTYPES, limits_with=LOWER_RIGHT, **ONE_MASK)
 top_left = backend(sdpa, dtypes=DTYPES, variants=["top_left"], causal="top_left", **ONE_MASK)
-math = backend(sdpa, dtypes=DTYPES, variants=["MATH"], **ONE_MASK)
+math = backend(sdpa, dtypes=DTYPES, variants=["MATH"], limits_with=LOWER_RIGHT, **ONE_MASK)
 flash = backend(
     sdpa,
     dtypes=DTYPES,
     variants=["FLASH_ATTENTION"],
     equal_head_dims=True,
+    layouts=UNIT_STRIDE,
     without_on={"cpu": ["dropout_p"], "cuda": ["mask", "bias", "key_mask"]},
+    limits_with=LOWER_RIGHT | {"cuda": {"dtypes": HALF, "head_dims": range(1, 257)}},
     **ONE_MASK,
 )
-efficient = backend(sdpa, variants=["EFFICIENT_ATTENTION"], **ON_GPU)
-cudnn = backend(sdpa, dtypes=["float16", "bfloat16"], variants=["CUDNN_ATTENTION"], **ON_GPU)
+efficient = backend(sdpa, variants=["EFFICIENT_ATTENTION"], head_dims=range(8, 513, 8), gqa=False, **ON_GPU)
+cudnn = backend(sdpa, dtypes=HALF, variants=["CUDNN_ATTENTION"], head_dims=range(8, 129, 8), **ON_GPU)

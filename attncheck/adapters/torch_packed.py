@@ -21,7 +21,6 @@ def _import_varlen() -> None:
     equal_head_dims=True,
     layouts=UNIT_STRIDE_ALIGNED,
     empty_lse="inf",
-    accepts=lambda case: case.scale is None or case.scale > 0,
     setup=_import_varlen,
     hint="It needs torch 2.11 or newer on a GPU. On a CPU, try --backend nested.",
 )
@@ -58,7 +57,8 @@ def varlen(
     layout="bshd",
     gqa=False,
     contiguous=True,
-    causal="top_left",
+    # With other lengths, the kernel that it takes for half precision is lower-right, and the other one top-left.
+    limits_with={"causal": {"equal_lengths": True}},
     without_on={"cpu": ["causal"]},  # SDPA refuses is_causal for nested tensors there
     accepts=lambda case: all(map(all, case.sequences)),
 )

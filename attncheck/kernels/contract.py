@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, get_args
@@ -13,6 +14,12 @@ from attncheck.kernels.case import MaskShape
 
 CONVENTIONS = ("layout", "causal", "mask_true", "window", "lse_base", "lse_sinks", "lse_alibi", "empty_rows")
 COUNTS = ("head_dims", "page_sizes", "length_multiple", "max_q_len", "max_kv_len")
+# What `limits_with` can narrow.
+LIMITS = (
+    "dtypes", "head_dims", "page_sizes", "storages", "gqa", "backward", "without", "equal_lengths",
+    "queries_within_keys", "equal_head_dims", "causal_only", "one_sided_window", "symmetric_window", "exclusive",
+    "only_with", "max_q_len", "max_kv_len", "contiguous", "layouts", "mask_shapes",
+)  # fmt: skip
 CHOICES: dict[str, tuple[Any, ...]] = {
     "layout": ("bhsd", "bshd"),
     "causal": ("lower_right", "top_left"),
@@ -78,6 +85,12 @@ class Spec(BaseSpec):
     storages: tuple[str, ...] = get_args(Storage)
     exclusive: tuple[tuple[str, ...], ...] = ()
     only_with: Mapping[str, str] | None = None
+    limits_with: Mapping[str, Mapping[str, Any]] | None = None
+
+    @functools.cached_property
+    def narrowed(self) -> dict[tuple[str, ...], Spec]:
+        """Where `generation/narrowing.py` keeps its answers."""
+        return {}
 
 
 DECLARATIONS = tuple(field.name for field in fields(Spec) if field.name not in ("keywords", "always", "left_alone"))
@@ -105,6 +118,10 @@ def _checked(name: str, value: Any) -> Any:
         is_valid = isinstance(value, Mapping) and all(isinstance(other, str) for other in value.values())
         _require(is_valid, name, 'a dict such as {"alibi_slopes": "causal"}', value)
         return dict(value)
+    if name == "limits_with":
+        is_valid = isinstance(value, Mapping) and all(isinstance(limits, Mapping) for limits in value.values())
+        _require(is_valid, name, 'a dict such as {"block_table": {"head_dims": [64, 128]}}', value)
+        return {str(key): _checked_limits(limits) for key, limits in value.items()}
     if name == "exclusive":
         is_valid = _is_list(value) and all(_is_list(group) and len(group) > 1 for group in value)
         _require(is_valid, name, 'lists of two keywords or more, such as [["causal", "mask"]]', value)
@@ -113,6 +130,13 @@ def _checked(name: str, value: Any) -> Any:
         _require(_is_list(value) and len(value) > 0, name, "a list with at least one entry", value)
         return tuple(_checked_item(name, item) for item in value)
     return _checked_item(name, value)
+
+
+def _checked_limits(limits: Mapping[str, Any]) -> dict[str, Any]:
+    for name in limits:
+        if name not in LIMITS:
+            raise UsageError(f"@backend(limits_with=...) cannot narrow {name!r}. {suggest(str(name), LIMITS)}")
+    return {name: _checked(name, value) for name, value in limits.items()}
 
 
 def _checked_item(name: str, item: Any) -> Any:

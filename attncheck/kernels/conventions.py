@@ -10,6 +10,7 @@ from attncheck.harness.data.layouts import ALIASED, conform, place
 from attncheck.kernels.call import Call
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURES, WHEN_OFF
+from attncheck.kernels.generation.limits import variant_for
 
 FOLLOW_LAYOUT = ("q", "k", "v", "k_new", "v_new", "k_scale", "v_scale", "dout", "out", "dq", "dk", "dv")
 
@@ -29,7 +30,7 @@ def present(call: Call, spec: Spec) -> Request:
     if spec.causal_only and "causal" not in spec.keywords:
         options.pop("causal", None)
     if spec.variants:
-        options["variant"] = case.variant if case.variant in spec.variants else spec.variants[0]
+        options["variant"] = variant_for(case, spec)
     _add_those_always_passed(call, spec, tensors, options)
     arguments = {name: _placed(name, tensor, spec) for name, tensor in tensors.items()}
     if not appends:  # a cache that is written to shares memory with nothing

@@ -11,6 +11,7 @@ from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FEATURE_OF, FEATURES, FIELD_OF_KEYWORD, FIELD_OF_NAME, KEYWORDS, WHEN_OFF
 from attncheck.kernels.generation.combinations import companions, required
 from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.narrowing import DEVICES, narrowed, on_device
 
 STARS = {Python.VAR_POSITIONAL: "*", Python.VAR_KEYWORD: "**"}
 POSITIONAL = (Python.POSITIONAL_ONLY, Python.POSITIONAL_OR_KEYWORD)
@@ -19,6 +20,8 @@ POSITIONAL = (Python.POSITIONAL_ONLY, Python.POSITIONAL_OR_KEYWORD)
 def read_spec(declared: Spec, parameters: list[Parameter] | None, name: str, device_type: str) -> Spec:
     """A backend's declarations together with the keywords that it names."""
     _check_declared_keywords(declared)
+    _check_limits_with(declared)
+    declared = on_device(declared, device_type)
     if parameters is None:
         raise _unusable(name, "Python cannot read its signature")
     catch_alls = [STARS[p.kind] + p.name for p in parameters if p.kind in STARS]
@@ -85,6 +88,23 @@ def _check_declared_keywords(declared: Spec) -> None:
     _check_names("without_on", [name for names in without_on.values() for name in names], KEYWORDS)
     _check_names("exclusive", [name for group in declared.exclusive for name in group], FIELD_OF_NAME)
     _check_names("only_with", [*only_with, *only_with.values()], FIELD_OF_KEYWORD)
+
+
+def _check_limits_with(declared: Spec) -> None:
+    limits_with = declared.limits_with or {}
+    _check_names("limits_with", limits_with, [*FIELD_OF_NAME, *declared.variants, *DEVICES])
+    if declared.variants and declared.variants[0] in limits_with:
+        raise UsageError(
+            f"@backend(limits_with=...) cannot narrow {declared.variants[0]!r}: "
+            "the first variant gets the cases that the others do not take. Put a general one first."
+        )
+    for name in limits_with:
+        _check_declared_keywords(narrowed(declared, [name]))
+    features = [name for name in limits_with if name in FIELD_OF_NAME]
+    for names in (features, *([name] for name in limits_with)):
+        for limit in ("dtypes", "head_dims", "page_sizes", "storages", "mask_shapes"):
+            if getattr(narrowed(declared, names), limit) == ():
+                raise UsageError(f"@backend(limits_with=...) leaves no {limit} with {' and '.join(names)}.")
 
 
 def _check_names(declaration: str, names: Iterable[str], valid: Collection[str]) -> None:

@@ -76,7 +76,12 @@ class Trial(BaseTrial):
         return self._latest_answer[1]
 
     def _reference_device(self, call: Call) -> str | None:
-        return self.device if self.device.startswith("cuda") and call.case.scores >= ON_DEVICE_FROM else None
+        if not self.device.startswith("cuda") or call.case.scores < ON_DEVICE_FROM:
+            return None
+        import torch
+
+        # The backend may run in another environment, whose torch sees a GPU where ours does not.
+        return self.device if torch.cuda.is_available() else None
 
     def prepare_to_judge(self, call: Call) -> None:
         if self._reference_device(call):  # it would compete with the backend for the GPU's memory

@@ -74,10 +74,13 @@ def run_lines(run: Run) -> Iterator[str]:
         if tally.remark:
             yield f"  note ({name}): {tally.remark}"
     for entry in run.known:
-        if entry.stale:
+        if entry.stale and entry.from_source:
+            yield f"  known finding {entry.id} was read from source, and its witness passes: it is retired"
+        elif entry.stale:
             yield f"  known finding {entry.id} no longer fails on its witness: it may be fixed"
         if entry.hits:
-            yield f"  known finding {entry.id}, met {entry.hits:,} times: {entry.summary}"
+            confirmed = ", read from source and confirmed here" if entry.from_source else ""
+            yield f"  known finding {entry.id}{confirmed}, met {entry.hits:,} times: {entry.summary}"
     for remark in run.remarks:
         yield from (f"  {line}" for line in remark.splitlines())
 

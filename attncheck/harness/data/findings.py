@@ -106,6 +106,7 @@ class Known(Record):
     summary: str
     hits: int = 0
     stale: bool = False  # its witness no longer fails
+    from_source: bool = False  # the ledger has it from the library's source, and not from a run
 
 
 class Reach(Record):

@@ -28,6 +28,7 @@ UNIT_STRIDE_ALIGNED = (
     "broadcast_length",
     "huge_stride",
 )
+UNIT_STRIDE = (*UNIT_STRIDE_ALIGNED, "odd_rows", "misaligned", "overlapping")
 MARGIN = 256  # elements; keeps the alignment of a fresh allocation
 
 

@@ -41,6 +41,7 @@ class Entry(BaseModel):
     outputs: list[str] = []
     message: str = ""
     avoid: bool = False  # the bug corrupts memory, so the search must keep off its trigger
+    from_source: bool = False  # it was read, and not seen, so a witness that passes retires it
     witness: Any = None  # a case; without one, nobody is told when the bug is gone
 
     @model_validator(mode="before")
@@ -73,6 +74,8 @@ class Entry(BaseModel):
                 raise ValueError(f"`when` has no trait {name!r}. {suggest(name, names)}")
         if not self.when and self.property == reference.name:
             raise ValueError("`when` needs a condition, or the entry would hide every other fault too")
+        if self.from_source and self.witness is None:
+            raise ValueError("`from_source` needs a witness, which confirms the entry or retires it")
         if not set(self.remove) <= set(self.when):
             raise ValueError("`remove` may name only conditions of `when`")
         return self

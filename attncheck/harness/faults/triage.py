@@ -78,6 +78,11 @@ class Triage:
             return Verdict(step, failure, culprit, control if control_passed else None)
         return Verdict(step, failure)
 
+    def retire_if_only_read(self, entry: Entry) -> None:
+        """Its witness has passed. If the bug was never seen, it must not account for a failure."""
+        if entry.from_source:
+            self.entries = [each for each in self.entries if each is not entry]
+
     def recognises(self, step: Step, failure: Failure) -> bool:
         """By trigger and symptom alone, with no control."""
         return any(entry.suspects(step, failure) for entry in self.entries) or bool(self._by_trigger(failure))
@@ -141,7 +146,7 @@ class Triage:
         if _plainness(fault) < _plainness(earlier):
             earlier.reproducer, earlier.location = fault.reproducer, fault.location
             earlier.trigger, earlier.suspected = fault.trigger, fault.suspected
-            earlier.explanation = fault.explanation
+            earlier.explanation, earlier.borderline = fault.explanation, fault.borderline
         return earlier
 
     def _investigate(self, fault: Fault) -> None:

@@ -293,6 +293,7 @@ class Search:
             self.triage.settle(step, trial.failure)
         elif trial.status == "passed":
             self.stale.add(entry.id)
+            self.triage.retire_if_only_read(entry)
         if entry.avoid:
             self.subject.restart()
 
@@ -328,7 +329,13 @@ class Search:
             peak=round(self.peak, 4),
             properties=self.tallies,
             known=[
-                Known(id=entry.id, summary=entry.summary, hits=hits[entry.id], stale=entry.id in self.stale)
+                Known(
+                    id=entry.id,
+                    summary=entry.summary,
+                    hits=hits[entry.id],
+                    stale=entry.id in self.stale,
+                    from_source=entry.from_source,
+                )
                 for entry in one_for_each_id(self.entries)
                 if hits[entry.id] or entry.id in self.stale
             ],

@@ -48,8 +48,9 @@ class Executor:
             self.versions |= _gpu_versions(self.device)
         try:
             self.versions |= {package: importlib.metadata.version(package) for package in self.spec.packages}
-            if self.spec.setup:
-                self.spec.setup()
+            said = self.spec.setup() if self.spec.setup else None
+            if isinstance(said, dict):  # a library that is no Python package has no other way to give its version
+                self.versions |= {str(name): str(version) for name, version in said.items()}
         except importlib.metadata.PackageNotFoundError as error:
             raise UsageError(f"{name} needs {error.name}, which is not installed. {self.spec.hint}") from None
         except Exception as error:

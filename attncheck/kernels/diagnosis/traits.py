@@ -51,6 +51,10 @@ def _has_empty_sequence(case: Case) -> bool:
     return 0 in (case.q_lens or ()) or any(0 in lengths for lengths in case.sequences or ())
 
 
+def _has_idle_window(case: Case) -> bool:
+    return case.window is not None and all(side is None or side >= case.kv_len for side in case.window)
+
+
 def _layouts(case: Case) -> tuple[str, ...]:
     return tuple(getattr(case, name) for name in LAYOUT_FIELDS if case.has(name))
 
@@ -59,7 +63,8 @@ TRAITS = (
     Trait("extreme_scores", lambda case: _tamed(case) != case, _tamed, "with large scores"),
     Trait("lengths_differ", lambda case: any(q != kv for q, kv in case.lengths), _squared, "when the lengths differ"),
     Trait("empty_sequence", _has_empty_sequence, _filled, "when a packed sequence is empty"),
-    # These two are for ledgers only.
+    # The rest are for ledgers only.
+    Trait("idle_window", _has_idle_window, lambda case: case.without("window"), "with a window as long as the keys"),
     Trait("more_queries", lambda case: any(q > kv for q, kv in case.lengths), _squared, "with more queries than keys"),
     Trait("layouts", _layouts, lambda case: case.without(*LAYOUT_FIELDS)),
 )
@@ -89,6 +94,15 @@ def family(trigger: Trigger) -> set[str]:
     return {same.get(name, name) for name in trigger}
 
 
+def _covers(wider: Trigger, narrower: Trigger) -> bool:
+    """A fault that needs half precision does not account for one that shows in float32."""
+    for name in ("dtype", "variant"):
+        allowed, seen = wider.get(name), narrower.get(name)
+        if isinstance(allowed, list) and isinstance(seen, list) and not set(seen) <= set(allowed):
+            return False
+    return family(wider) <= family(narrower)
+
+
 def are_triggered_alike(a: Identity, b: Identity) -> bool:
     if all(each.borderline or "extreme_scores" in each.trigger for each in (a, b)):
         return True  # large scores, like the luck of the values, only make a loss of precision large enough to see
@@ -100,7 +114,7 @@ def are_triggered_alike(a: Identity, b: Identity) -> bool:
     if b.place.claims and not a.place.claims:
         return first <= second
     common = first & second
-    if first <= second or second <= first or "empty_rows" in common:
+    if _covers(a.trigger, b.trigger) or _covers(b.trigger, a.trigger) or "empty_rows" in common:
         return True
     features = common - CIRCUMSTANCES - {"grads", "dtype"}
     if not features:

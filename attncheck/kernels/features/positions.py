@@ -102,8 +102,9 @@ def _failing_sides(lab: Lab, reproducer: Reproducer) -> Condition:
     """The window's own sides, if with room to spare it fails and its wider neighbours pass."""
     case = reproducer.case
     assert isinstance(case, Case) and case.window
-    roomy = lab.fails_near(reproducer, case.edit(q_len=case.q_len + 6, kv_len=case.kv_len + 6))
-    if roomy is None or case.kv_lens or case.sequences:
+    kv_lens = case.kv_lens and tuple(keys + 6 for keys in case.kv_lens)
+    roomy = lab.fails_near(reproducer, case.edit(q_len=case.q_len + 6, kv_len=case.kv_len + 6, kv_lens=kv_lens))
+    if roomy is None or case.sequences:
         return True
     wider = (moved_window(case.window, more, more) for more in (1, 3))
     if all(lab.experiment(roomy, roomy.case.edit(window=window)).passed for window in wider):

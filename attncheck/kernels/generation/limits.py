@@ -1,19 +1,55 @@
 """Moves any case to the nearest one that is valid and inside a backend's declared limits."""
 
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
 from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
-from attncheck.kernels.features import FEATURES
+from attncheck.kernels.features import FEATURES, FIELD_OF_NAME
 from attncheck.kernels.features.definition import Draft, KernelFeature
 from attncheck.kernels.generation.combinations import drop, drop_orphans, features_on, fit_combination, is_on
+from attncheck.kernels.generation.narrowing import narrowed
 
 WITH_DECLARED_VALUES = [feature for feature in FEATURES if feature.allowed or feature.fit]
 
 
 def fit(case: Case, spec: Spec) -> Case:
     """Idempotent, so `fit(case, spec) == case` says that a backend may be given the case."""
+    case = _fit(case, spec)
+    if not spec.limits_with:
+        return case
+    names: list[str] = []
+    while more := [name for name in _limited_features(case, spec) if name not in names]:
+        names += more
+        case = _fit(case, narrowed(spec, names))
+    return case.edit(variant=variant_for(case, spec))
+
+
+def _limited_features(case: Case, spec: Spec) -> list[str]:
+    return [name for name in spec.limits_with or () if name not in spec.variants and case.has(FIELD_OF_NAME[name])]
+
+
+def variant_for(case: Case, spec: Spec) -> str | None:
+    """Its own, unless that one's limits rule it out. The first variant has none of its own."""
+    if case.variant not in spec.variants:
+        return spec.variants[0] if spec.variants else None
+    if case.variant in (spec.limits_with or ()) and _fit(case, narrowed(spec, [case.variant])) != _fit(case, spec):
+        return spec.variants[0]
+    return case.variant
+
+
+def fit_to_its_variant(case: Case, spec: Spec, wanted: Collection[str]) -> Case:
+    """Like `fit`, but the case gives way to its variant's limits, as long as it keeps the wanted features."""
+    fitted = fit(case, spec)
+    if case.variant is None or case.variant not in (spec.limits_with or ()):
+        return fitted
+    moved = fit(_fit(case, narrowed(spec, [case.variant])), spec)
+    loses_one = any(fitted.has(name) and not moved.has(name) for name in wanted)
+    return fitted if loses_one else moved
+
+
+def _fit(case: Case, spec: Spec) -> Case:
     draft = SimpleNamespace(**vars(case))
     drop(draft, *spec.missing)
     _choose(draft, "dtype", spec.dtypes)

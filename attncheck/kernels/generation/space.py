@@ -12,7 +12,7 @@ from attncheck.kernels.features import FEATURE_OF, FEATURES
 from attncheck.kernels.features.definition import KernelFeature, evenly
 from attncheck.kernels.generation.combinations import companions, exclusive_groups, required
 from attncheck.kernels.generation.cost import ALLOWANCES, affordable
-from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.limits import fit_to_its_variant
 from attncheck.kernels.numbers.sizes import draw_sizes, usual_sizes
 
 # Some cases have few features and some many: fast paths need the one, interactions the other.
@@ -41,7 +41,8 @@ def draw_case(draw: Draw, spec: Spec, wanted: Collection[str], fixed: Mapping[st
     for feature in features:
         if feature.draw:
             case = case.edit(**feature.draw(draw, case, spec))
-    return fit(_with_one_of_each_group(draw, case.edit(**fixed), spec, {*wanted, *fixed}), spec)
+    case = _with_one_of_each_group(draw, case.edit(**fixed), spec, {*wanted, *fixed})
+    return fit_to_its_variant(case, spec, {*wanted, *fixed})
 
 
 def usual_choices(spec: Spec) -> Usual:

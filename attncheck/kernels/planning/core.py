@@ -11,6 +11,7 @@ from attncheck.harness.planner import Level, Obligation, Region, Row
 from attncheck.kernels.case import Case
 from attncheck.kernels.features import FEATURE_OF
 from attncheck.kernels.features.definition import KernelFeature, evenly
+from attncheck.kernels.generation.limits import fit_to_its_variant
 from attncheck.kernels.planning import as_in_models, sizes
 from attncheck.kernels.planning.layouts import with_layouts
 from attncheck.kernels.planning.numbers import telling
@@ -164,6 +165,8 @@ class Core:
             case = case.edit(batch=like.batch, kv_heads=like.kv_heads, q_len=like.q_len, kv_len=like.kv_len)
         if like and like.has("group") and "odd shape" not in row:
             case = case.edit(group=like.group)
+        if row.get("variant") in (self.spec.limits_with or ()):
+            case = fit_to_its_variant(case, self.spec, [name for name, value in row.items() if value is True])
         return self._finished(draw, case, features, row)
 
     def _with_sizes(self, draw: Draw, case: Case, row: Row) -> Case:
