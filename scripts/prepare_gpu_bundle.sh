@@ -3,7 +3,7 @@
 #
 #   scripts/prepare_gpu_bundle.sh [PYTHON_VERSION]      that of the GPU machine; 3.12 by default
 #
-# Writes three archives into gpu-bundle/: harness (with xformers), flash2-source and flash4.
+# Writes three archives into gpu-bundle/: harness (with xformers and the engines' kernel files), flash2-source and flash4.
 # SKIP_FLASH4=1 leaves out the last, which takes minutes to pack.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -16,7 +16,7 @@ fetch() {
     local name=$1
     shift
     pip install --quiet --no-compile --target "$work/$name" --python-version "$python_version" --only-binary=:all: \
-        --platform manylinux_2_28_x86_64 --platform manylinux_2_27_x86_64 --platform manylinux2014_x86_64 "$@"
+        --platform=manylinux_2_{34,28,27}_x86_64 --platform=manylinux2014_x86_64 "$@"
 }
 
 pack() {
@@ -35,6 +35,10 @@ fetch harness --no-deps xformers==0.0.35
 fetch runtime --no-deps nvidia-cuda-runtime-cu12
 mkdir "$work/harness/lib"
 cp "$work"/runtime/nvidia/cuda_runtime/lib/libcudart.so.12 "$work/harness/lib"
+fetch engines --no-deps vllm==0.36.0 sglang==1.0.1
+(cd "$work/engines" && cp --parents -t "$work/harness" {vllm,sglang}-*.dist-info/METADATA \
+    vllm/v1/{kv_cache_interface,attention/ops/triton_{unified_attention,attention_helpers}}.py \
+    sglang/kernels/ops/attention/{extend_attention,decode_attention,score_mod,dflash_block_splitkv}.py)
 pack harness
 
 # Reading an sdist's metadata runs its setup.py, which imports torch.

@@ -11,8 +11,8 @@ out=$(realpath -m "${1:?give a folder for the results}")
 shift
 export WORK=${WORK:-${TMPDIR:-/tmp}/attncheck-gpu} ZOO_DEVICE=${DEVICE:-cuda} PYTHONUNBUFFERED=1 OMP_NUM_THREADS=1
 end=$((SECONDS + ${STEP_SECONDS:-540}))
-most_wanted=(flash sdpa xformers sdpa-cudnn sdpa-efficient sdpa-flash flash4 varlen flex-compiled xformers-cutlass
-    xformers-flash xformers-splitk mha nested zoo-correct zoo-faults)
+most_wanted=(flash sdpa xformers vllm sglang sdpa-cudnn sdpa-efficient sdpa-flash flash4 varlen flex-compiled xformers-cutlass
+    xformers-flash xformers-splitk mha nested jax-cuda zoo-correct zoo-faults)
 jobs=("$@")
 [ -d "$WORK/jobs" ] || [ $# -gt 0 ] || jobs=("${most_wanted[@]}")
 mkdir -p "$out" "$WORK/jobs"
@@ -25,6 +25,9 @@ unpack_bundle() {
 }
 
 build_flash2() {
+    if python -c 'import sys, torch; sys.exit(torch.__version__ < "2.14")'; then  # from then on its headers need C++20
+        sed -i s/c++17/c++20/ "$WORK/flash2-source/setup.py"
+    fi
     # Left uncompressed, the kernels pack into a far smaller archive.
     FLASH_ATTN_CUDA_ARCHS=$(python -c 'import torch; print(10 * torch.cuda.get_device_capability()[0])') \
         FLASH_ATTENTION_FORCE_BUILD=TRUE MAX_JOBS=${MAX_JOBS:-$(nproc --all)} NVCC_THREADS=1 NVCC_APPEND_FLAGS=--no-compress \

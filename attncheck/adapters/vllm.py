@@ -113,7 +113,7 @@ def isolate(capability: int) -> None:
 
     package: Any = importlib.util.find_spec("vllm")
     root = Path(package.submodule_search_locations[0])
-    interface: dict[str, Any] = {"IntEnum": enum.IntEnum}
+    interface = {name: getattr(enum, name) for name in enum.__all__}
     for node in ast.parse((root / "v1/kv_cache_interface.py").read_bytes()).body:
         if isinstance(node, ast.ClassDef) and node.name == "KVQuantMode":
             exec(ast.unparse(node), interface)
