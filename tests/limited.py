@@ -1,5 +1,7 @@
 """Correct kernels that refuse what lies outside their limits, each with the declarations that say so."""
 
+import torch
+
 import attncheck
 import zoo
 
@@ -50,6 +52,21 @@ def lse_of_keys_alone(q, k, v, *, sinks=None, return_lse=False):
 
 def shifted_lse(q, k, v, *, causal=False, alibi_slopes=None, return_lse=False):
     return zoo.alibi_by_key_index(q, k, v, causal=causal, alibi_slopes=alibi_slopes, return_lse=return_lse)
+
+
+@attncheck.backend(
+    variants=["general", "decode"],
+    limits_with={
+        "cpu": {"dtypes": ["float32", "float16"]},
+        "softcap": {"head_dims": [32, 64], "backward": False},
+        "decode": {"max_q_len": 1, "without": ["window"]},
+    },
+)
+def two_kernels(q, k, v, *, window=None, softcap=None, variant="general"):
+    assert q.dtype != torch.bfloat16
+    assert not softcap or (q.shape[3] in (32, 64) and not q.requires_grad)
+    assert variant == "general" or (q.shape[2] == 1 and window is None)
+    return zoo.plain(q, k, v, window=window, softcap=softcap)
 
 
 DECLARATIONS = {

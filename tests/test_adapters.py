@@ -28,6 +28,9 @@ interpreted, libraries = pytest.mark.interpreted, pytest.mark.libraries
         ("flex", 60),
         pytest.param("flash-interpreted", 100, marks=interpreted),
         pytest.param("xformers-interpreted", 200, marks=interpreted),
+        pytest.param("vllm-interpreted", 60, marks=interpreted),
+        pytest.param("sglang-interpreted", 100, marks=interpreted),
+        pytest.param("ggml", 1000, marks=libraries),
         pytest.param("transformers-eager", 1000, marks=libraries),
         pytest.param("transformers-sdpa", 1000, marks=libraries),
         pytest.param("jax", 60, marks=libraries),
@@ -47,6 +50,8 @@ def test_the_real_library_shows_nothing_but_its_known_findings(backends, name, s
         if not (tally.note or tally.unsupported or tally.checked or tally.known or tally.declined)
     }
     assert idle == set()
+    declined = sum(count for tally in search.tallies.values() for count in tally.declined.values())
+    assert declined < 0.05 * search.steps
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ def test_an_independent_kernel_passes_the_witness(backends, entry):
         ("sdpa", 8000, "causal-scale float32-mask overlapping-query rank-1-mask"),
         ("mha", 500, "empty-rows"),
         pytest.param("transformers-sdpa", 200, "sinks", marks=pytest.mark.libraries),
+        pytest.param("ggml", 2000, "half-accumulator softcap-padding", marks=pytest.mark.libraries),
         pytest.param("onnxruntime", 200, "unused-values", marks=pytest.mark.libraries),
     ],
 )
@@ -153,6 +154,51 @@ def test_a_window_on_both_sides_gives_a_constant_v_back():
     """vLLM 0.36.0 gives 1, 2/3, 1/3 and 0."""
     x = torch.zeros(1, 1, 4, 1)
     np.testing.assert_allclose(ours(x, x, x + 1, window=(1, 1)), 1)
+
+
+def test_a_sink_of_0_beside_alibi_leaves_the_last_of_two_tokens_1():
+    """vLLM 0.36.0 gives 1.364."""
+    x, v = torch.zeros(1, 1, 2, 1), torch.tensor([1.0, 2.0]).view(1, 1, 2, 1)
+    got = ours(x, x, v, causal=True, alibi_slopes=torch.ones(1), sinks=torch.zeros(1))
+    assert got[0, 0, 1, 0] == pytest.approx(1)
+
+
+def test_a_sink_of_0_beside_a_score_of_minus_100_gives_an_lse_of_0():
+    """SGLang 1.0.1 gives inf."""
+    one = np.ones((1, 1, 1, 1), np.float32)
+    arrays = {"q": -100 * one, "k": one, "v": one, "sinks": np.zeros(1, np.float32)}
+    call = Call(Case(return_lse=True), {name: Tensor(x, "float32") for name, x in arrays.items()}, {"return_lse": True})
+    assert expect(call, EVERY_FEATURE).ranges["lse"].value.item() == pytest.approx(0)
+
+
+@pytest.mark.parametrize(("queries", "keys", "options"), [(1, 8192, {}), (64, 1, {"softcap": 1.0})])
+def test_ones_come_back_where_ggml_gives_a_fraction(queries, keys, options):
+    k = torch.zeros(1, 1, keys, 4)
+    np.testing.assert_allclose(ours(torch.zeros(1, 1, queries, 4), k, k + 1, **options), 1)
+
+
+SIBLINGS = {
+    "vllm-alibi-sinks": {"q_len": 1},  # decoding
+    "sglang-scale-0": {"variant": "decode"},
+    "ggml-half-accumulator": {"q_len": 64},  # its tiled kernel sums in float32
+    "ggml-softcap-padding": {"mask": "all"},
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.libraries if "ggml" in name else pytest.mark.interpreted)
+        for name in SIBLINGS
+    ],
+)
+def test_the_engines_own_other_path_gets_it_right(backends, name):
+    (entry,) = (each for each in SHIPPED if each.id == name)
+    subject = backends(entry.backends[-1])
+    step = entry.witness_step(PROPERTIES, subject.spec)
+    assert subject.attempt(step).status == "failed"
+    sibling = step.property.adapt(step.case.edit(**SIBLINGS[name]), subject.spec)
+    assert subject.attempt(step._replace(case=sibling)).status == "passed"
 
 
 def test_nan_behind_the_window_of_a_paged_cache_is_not_read():

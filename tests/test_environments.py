@@ -1,6 +1,7 @@
 """Sides that pip builds. The wheels are made here, so no index is needed."""
 
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -45,6 +46,20 @@ def test_requirements_are_installed_once_and_a_failure_is_an_error(offline):
     assert len({interpreter_for("requirements.txt", said.append) for _ in range(2)}) == len(said) == 1
     with pytest.raises(UsageError, match=r"cannot install torch==0\.0\.1"):
         interpreter_for("0.0.1", said.append)
+
+
+def test_a_side_that_is_built_against_torch_is_refused_with_commands_that_install_it(offline):
+    project = Path("project")
+    (project / "backend.py").write_text(BACKEND.replace("    return", "    import torch\n    return"))
+    (project / "pyproject.toml").write_text('[build-system]\nrequires=[]\nbuild-backend="backend"\nbackend-path=["."]')
+    write_wheel(project, "kernel")
+    for name in ("torch", "ninja", "packaging", "psutil", "setuptools", "wheel"):
+        write_wheel(Path("index"), name)
+    with pytest.raises(UsageError, match="built against torch") as refusal:
+        interpreter_for("./project", print)
+    commands = [line for line in str(refusal.value).splitlines() if line.startswith("  ")]
+    subprocess.run(" && ".join(commands).replace("python", sys.executable, 1), shell=True, check=True)
+    subprocess.run([interpreter_for("side-env", print), "-c", "import kernel"], check=True)
 
 
 @pytest.mark.parametrize("side", ["requirements.txt", "./project"])

@@ -57,6 +57,24 @@ def test_an_entry_that_stops_failing_is_reported(backends, entries):
     assert known.stale and not faults
 
 
+def test_an_entry_from_source_is_confirmed_by_its_witness(backends, entries):
+    (known,), faults = search_with(backends("zoo:softcap_ignored"), entries(f"{ENTRY}from_source = true"))
+    assert known.from_source and known.hits and not faults
+
+
+def test_an_entry_from_source_hides_nothing_once_its_witness_has_passed(backends, entries):
+    """One key gets all the weight, capped or not."""
+    text = ENTRY.replace("kv_len = 4", "kv_len = 1")
+    assert not search_with(backends("zoo:softcap_ignored"), entries(text))[1]
+    (known,), (fault,) = search_with(backends("zoo:softcap_ignored"), entries(f"{text}from_source = true"))
+    assert known.stale and not known.hits and fault.trigger == {"softcap": True}
+
+
+def test_an_entry_from_source_needs_a_witness(entries):
+    with pytest.raises(UsageError, match="needs a witness"):
+        entries(ENTRY.replace("witness = { kv_len = 4, softcap = 1.0 }", "from_source = true"))
+
+
 def test_an_entry_applies_to_its_backends_and_versions_only(backends, entries):
     subject = backends("zoo:plain")
     ours = ENTRY.replace('"mine"', '"zoo:plain"')

@@ -29,6 +29,15 @@ def test_discover_finds_them(backends, name):
     assert decorator_text(discovery.spec) == decorator_text(spec_of(getattr(limited, f"declared_{name}")))
 
 
+def test_the_limits_of_a_feature_a_variant_and_a_device_hold_there_alone(backends):
+    search = CountedSearch(backends("limited:two_kernels"), 400)
+    search._work(search.plan.core(), 600)
+    assert first_failure(search) is None
+    outcomes = search.summary().strength.core
+    assert [outcomes[name] for name in ("the variant decode", "softcap", "window with backward")] == ["met"] * 3
+    assert outcomes["head dim 128"] == "met" and "softcap with backward" not in outcomes
+
+
 def test_a_feature_that_its_limits_leave_no_case_is_named():
     never_masked = attncheck.backend(limited.insists_on_causal, causal_only=True, exclusive=[["causal", "mask"]])
     assert "no case inside its limits has it: mask" in attncheck.check(never_masked, time=0.3).runs[0].remarks[0]
@@ -55,6 +64,12 @@ def test_features_that_exclude_each_other_share_the_cases():
         ({"exclusive": [["causal", "msk"]]}, "Did you mean 'mask'"),
         ({"only_with": ["causal"]}, "a dict such as"),
         ({"only_with": {"alibi": "causal"}}, "does not take 'alibi'"),
+        ({"limits_with": {"mask": ["float16"]}}, "a dict such as"),
+        ({"limits_with": {"msk": {"gqa": False}}}, "Did you mean 'mask'"),
+        ({"limits_with": {"mask": {"layout": "bshd"}}}, "cannot narrow 'layout'"),
+        ({"limits_with": {"mask": {"without": ["bais"]}}}, "Did you mean 'bias'"),
+        ({"limits_with": {"mask": {"dtypes": ["float64"]}}}, "leaves no dtypes with mask"),
+        ({"variants": ["a", "b"], "limits_with": {"a": {"gqa": False}}}, "Put a general one first"),
         ({"causal_only": True, "only_with": {"causal": "window"}}, "requires causal in every call"),
     ],
 )

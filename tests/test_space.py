@@ -23,10 +23,14 @@ from attncheck.kernels.features import FIELD_OF_KEYWORD, FIELD_OF_NAME, KEYWORDS
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.cost import CEILING, cost
 from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.narrowing import narrowed
 from attncheck.kernels.oracle.geometry import has_empty_rows
 from attncheck.kernels.signature import contradiction_in
 from harnessing import EVERY_FEATURE
 
+narrower_limits = st.sampled_from(
+    [{"head_dims": (64,)}, {"without": ("softcap",)}, {"max_q_len": 16, "gqa": False}, {"empty_sequences": False}]
+)
 specs = st.builds(
     Spec,
     keywords=st.sets(st.sampled_from(KEYWORDS)).map(lambda absent: frozenset(KEYWORDS) - absent),
@@ -36,10 +40,13 @@ specs = st.builds(
     dtypes=st.sampled_from([("float16",), Spec.dtypes]),
     head_dims=st.sampled_from([None, (16, 64)]),
     length_multiple=st.sampled_from([1, 1, 16]),
+    max_width=st.sampled_from([None, None, 128]),
+    limits_with=st.none() | st.dictionaries(st.sampled_from(["window", "block_table", "backward"]), narrower_limits),
     max_q_len=st.sampled_from([None, 32]),
     exclusive=st.lists(st.lists(st.sampled_from(list(FIELD_OF_NAME)), min_size=2, max_size=4).map(tuple), max_size=3),
     only_with=st.dictionaries(st.sampled_from(list(FIELD_OF_KEYWORD)), st.sampled_from(["causal", "window", "mask"])),
     **dict.fromkeys(("gqa", "equal_lengths", "equal_head_dims", "contiguous", "one_sided_window"), st.booleans()),
+    **dict.fromkeys(("positive_scale", "empty_sequences"), st.booleans()),
     **dict.fromkeys(("causal_only", "symmetric_window", "queries_within_keys", "freed_behind_window"), st.booleans()),
 ).filter(lambda spec: not contradiction_in(spec))
 limited_cases = specs.flatmap(lambda spec: st.tuples(st.just(spec), cases(spec, largest=5000)))
@@ -57,6 +64,11 @@ def test_any_case_is_moved_inside_the_limits_in_one_step(spec, case):
     assert not spec.head_dims or {fitted.head_dim, fitted.out_dim} <= set(spec.head_dims)
     assert not spec.causal_only or fitted.causal
     assert not spec.queries_within_keys or all(queries <= keys for queries, keys in fitted.lengths)
+    assert not spec.max_width or fitted.q_heads * fitted.head_dim <= spec.max_width
+    assert not spec.positive_scale or fitted.scale is None or fitted.scale > 0
+    assert spec.empty_sequences or all(map(all, [*(fitted.sequences or ()), fitted.q_lens or ()]))
+    for name in spec.limits_with or ():
+        assert not fitted.has(FIELD_OF_NAME[name]) or fit(fitted, narrowed(spec, [name])) == fitted
     for group in spec.exclusive:
         assert sum(map(fitted.has, {FIELD_OF_NAME[name] for name in group})) <= 1
     for own, other in spec.only_with.items():

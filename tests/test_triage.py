@@ -2,6 +2,8 @@ import pytest
 
 import zoo
 from attncheck import engine
+from attncheck.harness.data.call import Place
+from attncheck.harness.data.identity import Identity, same_fault
 from attncheck.harness.data.trigger import Between
 from attncheck.harness.faults.triage import Triage
 from attncheck.harness.trial import Step, reference
@@ -101,6 +103,13 @@ def test_a_fault_with_two_triggers_claims_neither_as_the_only_one(backends):
         fault = triage.settle(step, subject.attempt(step).failure).culprit
         assert ("only with 257" in fault.diagnosis) == (kv_heads == 257)
     assert len(triage.faults) == 1
+
+
+@pytest.mark.parametrize(("dtypes", "is_same"), [(["float16"], True), (["float32", "float16"], False)])
+def test_a_fault_of_half_precision_accounts_for_none_that_shows_in_float32(dtypes, is_same):
+    in_half = Identity("wrong", "out", Place(), {"dtype": ["float16", "bfloat16"]})
+    capped = Identity("wrong", "out", Place(), {"softcap": True, "dtype": dtypes})
+    assert same_fault(in_half, capped, "kernel") == is_same
 
 
 def test_an_abort_is_a_finding(backends):

@@ -128,7 +128,6 @@ SHARED = {
         ["dropout_p", "softcap"],
         ["dropout_p", "kv_lens"],
         ["backward", "kv_lens"],
-        ["block_table", "kv_starts"],
     ],
 }
 on_gpu = backend(

@@ -23,7 +23,11 @@ def _import_flash4() -> None:
     finite_pages=True,
     exclusive=[["backward", "block_table"]],
     variants=["plain", "split", "deterministic"],
-    limits_with={"split": {"backward": False}, "deterministic": {"without": ["block_table"]}},
+    limits_with={
+        "backward": {"equal_head_dims": True},  # Hopper's kernel asserts it with GQA
+        "split": {"backward": False},
+        "deterministic": {"without": ["block_table"]},
+    },
     approx_tanh=True,
     compiles=True,
     packages=["flash-attn-4"],
@@ -55,7 +59,8 @@ def flash4(
         raise NotImplementedError("its backward pass needs a Hopper or newer GPU")
     options: dict[str, Any] = {"causal": causal, "softmax_scale": scale, "return_lse": return_lse}
     options.update(window_size=window or (None, None), softcap=softcap or 0.0, learnable_sink=sinks)
-    options.update(num_splits=3 if variant == "split" else 1, deterministic=variant == "deterministic")
+    # 0 leaves the count to it. Hopper's kernels refuse any above 1.
+    options.update(num_splits=0 if variant == "split" else 1, deterministic=variant == "deterministic")
     if cu_seqlens_q is not None:
         options.update(cu_seqlens_q=cu_seqlens_q, seqused_k=kv_lens, page_table=block_table)
         out, lse = flash_attn_varlen_func(q.squeeze(0), k, v, **options)

@@ -30,8 +30,6 @@ def flex(
 ) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    if q.device.type == "cpu" and any(x is not None and x.requires_grad for x in (q, k, v, bias)):
-        raise NotImplementedError("flex_attention has no backward on a CPU")
     shape = batch, heads, q_len, kv_len = (*q.shape[:3], k.shape[2])
     ends = torch.full((batch,), kv_len, device=q.device) if kv_lens is None else kv_lens
     left, right = window or (None, None)
@@ -79,7 +77,11 @@ def _allow_recompiles() -> None:
     config.cache_size_limit = config.accumulated_cache_size_limit = 10**6
 
 
-SHARED = {"setup": _allow_recompiles, "hint": "It needs torch 2.5 or newer."}
+SHARED = {
+    "setup": _allow_recompiles,
+    "limits_with": {"cpu": {"backward": False}},
+    "hint": "It needs torch 2.5 or newer.",
+}
 eager = backend(flex, variants=["eager"], kernel="flex_attention, unfused", **SHARED)
 compiled = backend(
     flex,

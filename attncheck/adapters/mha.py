@@ -16,7 +16,10 @@ from attncheck.kernels.contract import backend
     mask_shapes=["bhqk", "qk"],
     exclusive=[["causal", "mask", "bias"]],
     variants=["training", "need_weights", "fast_path"],
-    accepts=lambda case: case.q_heads * case.head_dim <= (128 if case.variant == "fast_path" else 512),
+    max_width=512,  # beyond it the projections would take most of the time
+    limits_with={
+        "fast_path": {"equal_lengths": True, "backward": False, "without": ["bias", "dropout_p"], "max_width": 128}
+    },
 )
 def mha(
     q: Tensor,
@@ -46,10 +49,6 @@ def mha(
     inputs = [x.flatten(2) for x in (q, k, v)]
     projection = torch.eye(width).repeat(3, 1)
     if variant == "fast_path":
-        if q.shape[1] != k.shape[1] or bias is not None or dropout_p:
-            raise NotImplementedError("the fast path is self-attention, without dropout or a float mask")
-        if any(x.requires_grad for x in inputs):
-            raise NotImplementedError("the fast path has no backward")
         # It wants one input and an even head count: q, k and v lie side by side, and each head runs 4 times.
         copies = 4
         inputs = [torch.cat([*inputs, inputs[0]], -1)] * 3

@@ -15,6 +15,7 @@ from attncheck.kernels.contract import backend
     backward=False,
     nan_safe_cache=True,
     mask_shapes=["bhqk", "b1qk", "1hqk", "11qk", "hqk", "qk"],
+    positive_scale=True,  # the operator is defined through its square root
     exclusive=[["mask", "bias"]],
     packages=["onnxruntime", "onnx"],
     kernel="ONNX Runtime Attention, CPUExecutionProvider",
@@ -37,8 +38,6 @@ def onnx_attention(
 
     if mask is not None and bias is not None:
         raise NotImplementedError("the operator takes one attn_mask")
-    if scale is not None and scale <= 0:
-        raise NotImplementedError("the operator is defined through the square root of its scale")
     if causal and kv_lens is None and q.shape[2] != k.shape[2]:  # its way to ask for lower-right
         kv_lens = torch.full((len(q),), k.shape[2])
     inputs = {"Q": q, "K": k, "V": v, "attn_mask": bias if mask is None else mask, "past_key": None, "past_value": None}

@@ -20,7 +20,8 @@ def _import_varlen() -> None:
     head_dims=range(8, 257, 8),
     equal_head_dims=True,
     layouts=UNIT_STRIDE_ALIGNED,
-    empty_lse="inf",
+    positive_scale=True,
+    empty_lse="undefined",  # it runs FlashAttention or cuDNN, which differ
     setup=_import_varlen,
     hint="It needs torch 2.11 or newer on a GPU. On a CPU, try --backend nested.",
 )
@@ -60,7 +61,7 @@ def varlen(
     # With other lengths, the kernel that it takes for half precision is lower-right, and the other one top-left.
     limits_with={"causal": {"equal_lengths": True}},
     without_on={"cpu": ["causal"]},  # SDPA refuses is_causal for nested tensors there
-    accepts=lambda case: all(map(all, case.sequences)),
+    empty_sequences=False,
 )
 def nested(
     q: Tensor,

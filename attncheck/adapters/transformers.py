@@ -28,9 +28,6 @@ def transformers(
 
     from transformers import masking_utils
 
-    needs_gradients = any(x is not None and x.requires_grad for x in (q, k, v, bias))
-    if variant == "flex_attention" and q.device.type == "cpu" and needs_gradients:
-        raise NotImplementedError("flex_attention has no backward on a CPU")
     module = SimpleNamespace(num_key_value_groups=q.shape[1] // k.shape[1], training=dropout_p > 0, is_causal=causal)
     options: dict[str, Any] = {"scaling": scale, "dropout": dropout_p, "softcap": softcap, "s_aux": sinks}
     if variant != "eager":
@@ -46,8 +43,6 @@ def transformers(
 
         attend = modeling_gpt_oss.eager_attention_forward
         module.sinks = sinks
-    if sinks is not None and softcap and variant == "eager":
-        raise NotImplementedError("no model has sinks with a soft cap")
     if bias is not None:
         if causal or key_mask is not None:
             raise NotImplementedError("a 4-D mask takes the place of the built one")
@@ -99,7 +94,13 @@ SHARED = {
     "exclusive": [["bias", "causal"], ["bias", "key_mask"], ["window", "chunk"]],
     "only_with": {"chunk": "causal"},
 }
-eager = backend(transformers, variants=["eager"], kernel="Gemma 2's and gpt-oss's eager attention", **SHARED)
+eager = backend(
+    transformers,
+    variants=["eager"],
+    kernel="Gemma 2's and gpt-oss's eager attention",
+    limits_with={"sinks": {"without": ["softcap"]}},  # no model has both
+    **SHARED,
+)
 sdpa = backend(transformers, variants=["sdpa"], without=["softcap"], **SHARED)
 flex = backend(
     transformers,
@@ -107,6 +108,7 @@ flex = backend(
     kernel="compiled flex_attention",
     without=["dropout_p"],
     without_on={"cpu": ["sinks"]},  # they need the LSE
+    limits_with={"cpu": {"backward": False}},
     compiles=True,
     **SHARED,
 )

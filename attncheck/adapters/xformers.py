@@ -9,7 +9,7 @@ from torch import Tensor
 from attncheck.harness.data.layouts import UNIT_STRIDE_ALIGNED
 from attncheck.kernels.contract import backend
 
-Window = tuple[int | None, int | None] | None
+Window = tuple[int, int] | None
 
 
 def dense_bias(causal: bool, window: Window) -> Any:
@@ -17,10 +17,8 @@ def dense_bias(causal: bool, window: Window) -> Any:
 
     if window is None:
         return masks.LowerTriangularFromBottomRightMask() if causal else None
-    if causal and window[0] is not None:
+    if causal or window == (0, 0):
         return masks.LowerTriangularFromBottomRightLocalAttentionMask(window[0] + 1)
-    if causal or None in window or window == (0, 0):
-        raise NotImplementedError("xformers has no mask for this window")
     return masks.LocalAttentionFromBottomRightMask(*window)
 
 
@@ -32,7 +30,7 @@ def packed_bias(queries: list[int], keys: list[int], causal: bool, window: Windo
         return blocks
     if not causal or any(q > k for q, k in zip(queries, keys, strict=True)):
         raise NotImplementedError("a packed window needs causal, and causal needs a key for every query")
-    if window is None or window[0] is None:
+    if window is None:
         return blocks.make_causal_from_bottomright()
     return blocks.make_local_attention_from_bottomright(window[0] + 1)
 
@@ -43,8 +41,8 @@ def cache_bias(
     from xformers.ops.fmha import attn_bias as masks
 
     if window is not None:
-        if table is not None or window[0] is None or (window[1] is None and not causal):
-            raise NotImplementedError("xformers has no cache mask for this window")
+        if table is not None:
+            raise NotImplementedError("xformers has no paged mask with a window")
         if causal:
             local = masks.BlockDiagonalCausalLocalAttentionPaddedKeysMask
             return local.from_seqlens_local(queries, room, keys, window[0] + 1).to(device)
@@ -79,7 +77,7 @@ def xformers(
     causal: bool = False,
     scale: float | None = None,
     bias: Tensor | None = None,
-    window: Window = None,
+    window: Any = None,
     dropout_p: float = 0.0,
     return_lse: bool = False,
     cu_seqlens: Tensor | None = None,
@@ -96,12 +94,17 @@ def xformers(
         raise NotImplementedError("xformers returns an LSE only from its forward op, which has no backward")
     batch, q_len, heads, _ = q.shape
     room, kv_heads, queries = k.shape[1], k.shape[2], [q_len] * batch
+    if window is not None:  # its masks have no open side
+        window = tuple(q_len + room if side is None else side for side in window)
     if cu_seqlens_q is not None:
         queries = cu_seqlens_q.diff().tolist()
     if bias is not None:
         if causal or window or kv_lens is not None:
             raise NotImplementedError("xformers takes a tensor or a mask class, not both")
         attn_bias = bias.expand(batch, heads, q_len, room)
+        if variant != "triton_splitk" and (attn_bias.stride(-1) != 1 or any(n % 8 for n in attn_bias.stride()[:-1])):
+            # It asks callers to align the rows by slicing a longer tensor.
+            attn_bias = torch.nn.functional.pad(attn_bias, (0, -room % 8)).contiguous()[..., :room]
     elif cu_seqlens is not None:
         starts = cu_seqlens if cu_seqlens_k is None else cu_seqlens_k
         queries, keys = cu_seqlens.diff().tolist(), starts.diff().tolist()
@@ -194,6 +197,8 @@ SHARED = {
     "exclusive": [
         *(["backward", forward_only] for forward_only in ("return_lse", "gqa", "kv_lens")),
         *(["bias", mask_class] for mask_class in ("causal", "window", "kv_lens")),
+        ["window", "block_table"],
+        ["window", "kv_starts"],
     ],
 }
 ON_GPU = SHARED | {
@@ -204,30 +209,48 @@ ON_GPU = SHARED | {
     "hint": "On a GPU: pip install xformers==0.0.35. Without one, try --backend xformers-interpreted.",
 }
 HALF = {"dtypes": ["float16", "bfloat16"], "equal_head_dims": True, "head_dims": range(8, 257, 8)}
-# Without the flash-attn package, the op runs torch's copy of that kernel, which has no pages.
-FLASH_LACKS = ["bias"] if find_spec("flash_attn") else ["bias", "block_table", "cu_seqlens_q"]
+CAUSAL_WINDOW = {"only_with": {"window": "causal"}}
+PACKED = {"queries_within_keys": True} | CAUSAL_WINDOW
+# Without the flash-attn package, the flash op runs torch's copy of that kernel, which has no pages.
+NO_PAGES = {} if find_spec("flash_attn") else {"cuda": {"without": ["block_table", "cu_seqlens_q"]}}
+FLASH_LIMITS = NO_PAGES | {"cu_seqlens": PACKED, "kv_lens": CAUSAL_WINDOW}
 SPLIT_K = {
     "variants": ["triton_splitk"],
     "head_dims": [16, 32, 64, 128, 256, 512],
     "backward": False,
     "without": ["dropout_p"],
     "page_sizes": [64, 128, 256],
+    "limits_with": {"cu_seqlens": {"without": ["window"]}, "causal": {"max_q_len": 16}, "window": {"max_q_len": 16}},
 }
 
-dispatched = backend(xformers, kernel="the op that xformers chooses", **ON_GPU)
+dispatched = backend(
+    xformers,
+    kernel="the op that xformers chooses",
+    limits_with=FLASH_LIMITS | {"kv_lens": HALF | CAUSAL_WINDOW, "window": HALF},  # of which only flash has every form
+    **ON_GPU,
+)
 cutlass = backend(
     xformers,
     variants=["cutlass"],
     kernel="xformers cutlass",
     without=["kv_starts", "block_table", "cu_seqlens_q"],
+    only_with={"kv_lens": "causal", "window": "causal"},
+    limits_with={
+        "cu_seqlens": PACKED | {"without": ["return_lse"]},  # it pads the LSE of each sequence
+        "kv_lens": {"without": ["return_lse", "window"]},
+        "window": {"backward": False},
+    },
     **ON_GPU,
 )
-flash = backend(xformers, variants=["flash"], kernel="xformers flash", without=FLASH_LACKS, **ON_GPU | HALF)
+flash = backend(
+    xformers, variants=["flash"], kernel="xformers flash", without=["bias"], limits_with=FLASH_LIMITS, **ON_GPU | HALF
+)
 flash3 = backend(
     xformers,
     variants=["flash3"],
     kernel="xformers flash3",
     without=["bias", "dropout_p"],
+    limits_with={"cu_seqlens": PACKED},
     **ON_GPU | HALF | {"setup": _import_flash3},
 )
 splitk = backend(xformers, kernel="xformers triton_splitk", **ON_GPU | HALF | SPLIT_K)
@@ -236,6 +259,7 @@ interpreted = backend(
     device="cpu",
     dtypes=["float16"],  # the interpreter computes bfloat16 wrongly
     equal_head_dims=True,
+    layouts=[*UNIT_STRIDE_ALIGNED, "misaligned"],
     setup=_run_on_interpreter,
     kernel="xformers' Triton split-K kernel on the CPU interpreter, not its CUDA kernels",
     hint="Install it with: pip install --no-deps triton==3.7.1 xformers==0.0.35",

@@ -13,12 +13,12 @@ from attncheck.harness.errors import UsageError, suggest
 from attncheck.kernels.case import MaskShape
 
 CONVENTIONS = ("layout", "causal", "mask_true", "window", "lse_base", "lse_sinks", "lse_alibi", "empty_rows")
-COUNTS = ("head_dims", "page_sizes", "length_multiple", "max_q_len", "max_kv_len")
+COUNTS = ("head_dims", "page_sizes", "length_multiple", "max_q_len", "max_kv_len", "max_width")
 # What `limits_with` can narrow.
 LIMITS = (
     "dtypes", "head_dims", "page_sizes", "storages", "gqa", "backward", "without", "equal_lengths",
     "queries_within_keys", "equal_head_dims", "causal_only", "one_sided_window", "symmetric_window", "exclusive",
-    "only_with", "max_q_len", "max_kv_len", "contiguous", "layouts", "mask_shapes",
+    "only_with", "max_q_len", "max_kv_len", "max_width", "empty_sequences", "contiguous", "layouts", "mask_shapes",
 )  # fmt: skip
 CHOICES: dict[str, tuple[Any, ...]] = {
     "layout": ("bhsd", "bshd"),
@@ -74,10 +74,13 @@ class Spec(BaseSpec):
     length_multiple: int = 1
     max_q_len: int | None = None
     max_kv_len: int | None = None
+    max_width: int | None = None
+    empty_sequences: bool = True
     contiguous: bool = False
     layouts: tuple[str, ...] = get_args(Layout)
     mask_shapes: tuple[str, ...] = get_args(MaskShape)
     causal_only: bool = False
+    positive_scale: bool = False
     one_sided_window: bool = False
     symmetric_window: bool = False
     backward: bool = True

@@ -1,4 +1,4 @@
-"""Finds the lines that the wrapper reaches, and draws the benchmark's mutants from those on them."""
+"""Finds the lines that the adapter reaches, and draws the benchmark's mutants from those on them."""
 
 import random
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vllm_triton import kernel, wrapper
+from vllm_triton import kernel
 from vllm_triton.mutation import Mutant, every_mutant
 
 SEED, SIZE = 0, 72
@@ -21,7 +21,7 @@ def sample() -> list[Mutant]:
 
 
 def reached_lines() -> set[tuple[str, int]]:
-    attention, reached = wrapper.around(kernel.load(kernel.sources())), set()
+    attention, reached = kernel.backend_of(kernel.sources()), set()
     files = {f"vllm/{file}" for file in kernel.FILES}
 
     def tracer(frame, event, argument):

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -70,9 +71,26 @@ def _built(arguments: list[str], say: Callable[[str], object]) -> str:
     return str(python)
 
 
+def _how_to_build_against_torch(arguments: list[str]) -> str:
+    """Such a build takes a compiler and may take hours, so it is the user's to start."""
+    pinned = [each for each in arguments if re.match(r"torch\s*[=<>~!]", each)]
+    others = [each for each in arguments if each not in pinned]
+    return (
+        f"cannot install {' '.join(arguments)} in one step: a package is built against torch, as flash-attn is. "
+        "Build this side once, and then give its folder, side-env, in its place:\n"
+        "  python -m venv side-env\n"
+        f"  side-env/bin/pip install {shlex.join(pinned or ['torch'])} numpy ninja packaging psutil setuptools wheel\n"
+        f"  side-env/bin/pip install --no-build-isolation {shlex.join(others)}\n"
+        "From torch 2.14 on, flash-attn 2.8.3 also needs the edit in docs/gpu.md."
+    )
+
+
 def _run(command: list[str], arguments: list[str]) -> None:
     ran = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if ran.returncode:
-        lines = (ran.stdout + ran.stderr).strip().splitlines() or [f"status {ran.returncode}"]
+        said = ran.stdout + ran.stderr
+        if "No module named 'torch'" in said:
+            raise UsageError(_how_to_build_against_torch(arguments))
+        lines = said.strip().splitlines() or [f"status {ran.returncode}"]
         errors = [line for line in lines if line.startswith("ERROR")] or lines
         raise UsageError(f"cannot install {' '.join(arguments)}: {errors[-1][:300]}")

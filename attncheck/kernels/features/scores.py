@@ -33,6 +33,7 @@ SCALE = KernelFeature(
     options={"scale": float},
     values=evenly([1.0, 0.5, 0.125, 0.3, 0.02, 2.0, 0.0, -1.0, -0.25]),
     of_the_model=True,
+    fit=lambda draft, spec: (abs(draft.scale) or 1.0) if spec.positive_scale else draft.scale,
     simplest=(1.0, 0.5, 0.0, -1.0),
     names_values=True,
     others=lambda scale: [scale * 2 or 1.0],

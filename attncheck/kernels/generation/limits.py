@@ -98,11 +98,18 @@ def _fit_heads(draft: Draft, spec: Spec) -> None:
     draft.q_heads = draft.kv_heads * max(1, draft.q_heads // draft.kv_heads)
     if draft.rotary:
         draft.head_dim = max(2, draft.head_dim)
+    if spec.max_width:
+        draft.head_dim = min(draft.head_dim, spec.max_width)
     if spec.head_dims:
         draft.head_dim = _next_head_dim(draft.head_dim, spec.head_dims)
         draft.v_dim = draft.v_dim and _next_head_dim(draft.v_dim, spec.head_dims)
     if spec.equal_head_dims or draft.v_dim == draft.head_dim:
         draft.v_dim = None
+    if spec.max_width:
+        most = max(1, spec.max_width // draft.head_dim)
+        group = min(draft.q_heads // draft.kv_heads, most)
+        draft.kv_heads = min(draft.kv_heads, most // group)
+        draft.q_heads = draft.kv_heads * group
 
 
 def _next_head_dim(dim: int, declared: tuple[int, ...]) -> int:
@@ -113,6 +120,11 @@ def _allowed_length(length: int, most: int | None, spec: Spec) -> int:
     step = spec.length_multiple
     length = -(-length // step) * step
     return length if most is None else min(length, max(step, most // step * step))
+
+
+def _shortest(spec: Spec) -> int:
+    """Of packed sequences."""
+    return 0 if spec.empty_sequences else 1
 
 
 def _fewest_keys(draft: Draft, features: list[KernelFeature], q_len: int, spec: Spec) -> int:
@@ -152,7 +164,7 @@ def _fit_lengths(draft: Draft, spec: Spec) -> None:
 
 def _fit_query_counts(draft: Draft, spec: Spec) -> None:
     """Each sequence's queries are its last tokens, and some sequence has one."""
-    counts = [_allowed_length(count, draft.q_len, spec) for count in draft.q_lens]
+    counts = [_allowed_length(max(count, _shortest(spec)), draft.q_len, spec) for count in draft.q_lens]
     if not any(counts):
         counts[0] = spec.length_multiple
     draft.q_lens, draft.q_len = tuple(counts), max(counts)
@@ -165,7 +177,8 @@ def _fit_query_counts(draft: Draft, spec: Spec) -> None:
 def _fit_sequences(draft: Draft, spec: Spec) -> None:
     features, sequences = features_on(draft), []
     keys_follow_queries = spec.equal_lengths or "cu_seqlens_k" not in spec.keywords
-    for q_len, kv_len in draft.sequences:
+    for lengths in draft.sequences:
+        q_len, kv_len = (max(length, _shortest(spec)) for length in lengths)
         q_len = _allowed_length(q_len, spec.max_q_len, spec)
         kv_len = _allowed_length(max(kv_len, _fewest_keys(draft, features, q_len, spec)), spec.max_kv_len, spec)
         if _fewest_keys(draft, features, q_len, spec) > kv_len:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Iterator
 
@@ -35,8 +36,8 @@ NOT_TRIVIAL = ("more than 16 keys", True)
 
 
 class Core:
-    def __init__(self, options: Options) -> None:
-        self.options, self.spec = options, options.spec
+    def __init__(self, options: Options, goes_far: bool) -> None:
+        self.options, self.spec, self.goes_far = options, options.spec, goes_far
         self.possible = sizes.possible_levels(self.spec)
         self.factors: dict[str, Weights] = {
             "dtype": evenly(self.spec.dtypes, float32=1.5, float64=0.5),
@@ -51,6 +52,8 @@ class Core:
 
     def region(self) -> Region:
         obligations = [*self._of_options(), *self._of_sizes_and_types()]
+        if self.goes_far:
+            obligations += [*self._of_models_shapes(), *self._of_variants_in_decoding()]
         return Region(self._rows, self._draw, obligations, SHAPES, CALLS)
 
     def _declared_head_dims(self) -> list[int]:
@@ -114,6 +117,26 @@ class Core:
         if any(("keys", name) in self.possible for name in (sizes.ONE_TILE, sizes.SOME_TILES)):
             yield Obligation(NOT_TRIVIAL[0], frozenset([NOT_TRIVIAL]), ("out",), may_be_declined=False)
 
+    def _of_models_shapes(self) -> Iterator[Obligation]:
+        """As training calls the kernel: with nothing but causal masking, or not even that."""
+        names, switches = self.options.names, self.options.switches
+        first_variant = ("variant", next(iter(self.spec.variants), None))
+        masks: dict[str, list[Level]] = {"": [("alone", None)]}
+        if "causal" in names and "causal" not in self.options.always:
+            masks[", causal"] = [("alone", "causal"), ("causal", True)]
+        for shape, (words, levels) in itertools.product(sizes.MODELS_SHAPES, masks.items()):
+            if ("odd shape", shape) not in self.possible:
+                continue
+            needs = frozenset([("odd shape", shape), first_variant, *levels])
+            if "grads" in switches:
+                yield Obligation(f"{shape}{words}, in backward", needs | {("grads", True)}, ("grads",))
+                needs |= {("grads", False)}
+            yield Obligation(f"{shape}{words}", needs, ("out",))
+
+    def _of_variants_in_decoding(self) -> Iterator[Obligation]:
+        for name in self.spec.variants if PHASES["decoding"] <= self.possible else ():
+            yield Obligation(f"the variant {name} in decoding", PHASES["decoding"] | {("variant", name)}, ("out",))
+
     def levels(self, case: Case) -> Iterator[Level]:
         options = self.options
         yield from (("dtype", case.dtype), ("variant", case.variant), ("head_dim", case.head_dim))
@@ -172,7 +195,7 @@ class Core:
     def _with_sizes(self, draw: Draw, case: Case, row: Row) -> Case:
         case, dim = sizes.with_sizes(draw, case, row, self.spec), row["head_dim"]
         if "odd shape" in row:
-            return case.edit(**sizes.ODD_SHAPES[row["odd shape"]])
+            return case.edit(**sizes.NAMED_SHAPES[row["odd shape"]])
         others = {
             "a narrower": [other for other in self.factors["head_dim"] if dim / 4 <= other < dim],
             "a wider": [other for other in self.factors["head_dim"] if dim < other <= dim * 4],

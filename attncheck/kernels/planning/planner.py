@@ -29,7 +29,7 @@ class KernelPlanner(Planner):
 
     def __init__(self, spec: Spec, workload: Workload | None, goes_far: bool) -> None:
         options = Options(spec)
-        self._core = Core(options)
+        self._core = Core(options, goes_far)
         super().__init__(spec)
         self.scale = Production(options, goes_far).region()
         self.paths = [

@@ -50,6 +50,13 @@ ODD_SHAPES: dict[str, Row] = {
     | dict.fromkeys(("q_layout", "k_layout", "v_layout"), "transposed"),
     "latent attention": {"head_dim": 192, "v_dim": 128},
 }
+# A GPU kernel is compiled once without bounds checks, for lengths that fill its tiles, and once with them.
+MODELS_SHAPES: dict[str, Row] = {
+    f"head dim {dim} on {tiles} tiles": {"head_dim": dim, "v_dim": None, "q_len": length, "kv_len": length}
+    for dim in (64, 128)
+    for tiles, length in (("whole", 256), ("ragged", 203))
+}
+NAMED_SHAPES = ODD_SHAPES | MODELS_SHAPES
 
 
 def size_levels(case: Case) -> Iterator[Level]:
@@ -63,7 +70,7 @@ def size_levels(case: Case) -> Iterator[Level]:
         yield "relation", DECODE if queries == 1 else FEW
     else:
         yield "relation", MORE_KEYS
-    for name, fields in ODD_SHAPES.items():
+    for name, fields in NAMED_SHAPES.items():
         if fields.items() <= vars(case).items():
             yield "odd shape", name
 
@@ -71,7 +78,7 @@ def size_levels(case: Case) -> Iterator[Level]:
 def possible_levels(spec: Spec) -> set[Level]:
     lengths = (1, 2, 16, 31, 32, 33, 45, 64, 128, 129, 300, 512)
     cases = [Case(q_len=queries, kv_len=keys, empty_rows=True) for queries in lengths for keys in lengths]
-    cases += [Case().edit(**fields) for fields in ODD_SHAPES.values()]
+    cases += [Case().edit(**fields) for fields in NAMED_SHAPES.values()]
     return {level for case in cases for level in size_levels(fit(case, spec))}
 
 
