@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,18 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.contract import DECLARATIONS
 from attncheck.kernels.features import KEYWORDS
 from attncheck.kernels.properties import PROPERTIES
+from harnessing import PlanAlone
 
 DOCS = Path(__file__).parents[1] / "docs"
+
+
+def test_the_table_of_backends_does_not_list_a_feature_that_is_ignored(backends):
+    """Cases on which it changes nothing do pass."""
+    passed_and_not = runpy.run_path(str(DOCS.parent / "scripts" / "backend_table.py"))["passed_and_not"]
+    search = PlanAlone(backends("samples:ignores_the_cap_and_the_window"))
+    search.run()
+    passed, others = passed_and_not(search.summary())
+    assert "backward" in passed and set(others) == {"softcap", "window"}
 
 
 def test_every_property_is_listed_with_its_own_reason_and_under_what_it_adds():

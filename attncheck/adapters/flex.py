@@ -79,6 +79,7 @@ def _allow_recompiles() -> None:
 
 SHARED = {
     "setup": _allow_recompiles,
+    "compiles": True,  # even the unfused one is traced anew for each set of options
     "limits_with": {"cpu": {"backward": False}},
     "hint": "It needs torch 2.5 or newer.",
 }
@@ -87,7 +88,6 @@ compiled = backend(
     flex,
     variants=["compiled"],
     kernel="flex_attention, compiled by Inductor",
-    compiles=True,
     without_on={"cpu": ["return_lse"]},
     **SHARED,
 )

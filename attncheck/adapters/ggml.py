@@ -35,6 +35,7 @@ class GgmlTensor(ctypes.Structure):
 
 @functools.cache
 def library() -> Any:
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or a failed assertion starts a debugger
     folder = Path(os.environ.get("ATTNCHECK_GGML") or Path(sys.prefix, "lib")).expanduser().absolute()
     ctypes.CDLL(str(folder / "libggml-base.so"))
     lib = ctypes.CDLL(str(folder / "libggml-cpu.so"))
@@ -107,7 +108,8 @@ def ggml(
     lib, added = library(), None
     if causal or mask is not None or bias is not None:
         added = one_mask(q, k, causal, mask, bias)
-    queries = q.float()  # whatever K and V are stored as, q and the output are float32
+    # Whatever K and V are stored as, q and the output are float32.
+    queries = q if q.dtype == torch.float32 else q.float().contiguous()
     out = torch.full((len(q), q.shape[2], q.shape[1], v.shape[3]), torch.nan)
     context = ctypes.c_void_p(lib.ggml_init(Context(2**26 + 8 * out.nbytes, None, True)))
     try:
