@@ -84,7 +84,8 @@ def one_mask(q: Tensor, k: Tensor, causal: bool, mask: Tensor | None, bias: Tens
     device="cpu",
     layouts=UNIT_STRIDE,
     backward=False,
-    limits_with={"bias": {"dtypes": ["float16"]}},
+    limits_with={"bias": {"dtypes": ["float16"]}},  # as its mask is
+    float32_bias=False,
     variants=["1 thread", "2 threads"],  # with several, it splits a long cache between them
     setup=_load,
     kernel="ggml_flash_attn_ext on the CPU, with F32 precision",
@@ -103,8 +104,6 @@ def ggml(
     sinks: Tensor | None = None,
     variant: str = "1 thread",
 ) -> Tensor:
-    if bias is not None and bias.dtype != torch.float16:
-        raise NotImplementedError("ggml's mask is float16")
     lib, added = library(), None
     if causal or mask is not None or bias is not None:
         added = one_mask(q, k, causal, mask, bias)

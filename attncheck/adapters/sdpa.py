@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attncheck.harness.data.layouts import UNIT_STRIDE
-from attncheck.kernels.contract import backend
+from attncheck.kernels.contract import Spec, backend
 
 NO_KERNEL = ("No available kernel", "No viable backend", "No execution plans support")
 
@@ -79,9 +79,13 @@ flash = backend(
     variants=["FLASH_ATTENTION"],
     equal_head_dims=True,
     layouts=UNIT_STRIDE,
+    bias_gradient=False,
+    mask_shapes=[shape for shape in Spec.mask_shapes if len(shape) != 3],
     without_on={"cpu": ["dropout_p"], "cuda": ["mask", "bias", "key_mask"]},
     limits_with=LOWER_RIGHT | {"cuda": {"dtypes": HALF, "head_dims": range(1, 257)}},
     **ONE_MASK,
 )
 efficient = backend(sdpa, variants=["EFFICIENT_ATTENTION"], head_dims=range(8, 513, 8), gqa=False, **ON_GPU)
-cudnn = backend(sdpa, dtypes=HALF, variants=["CUDNN_ATTENTION"], head_dims=range(8, 129, 8), **ON_GPU)
+cudnn = backend(
+    sdpa, dtypes=HALF, variants=["CUDNN_ATTENTION"], head_dims=range(8, 129, 8), bias_gradient=False, **ON_GPU
+)

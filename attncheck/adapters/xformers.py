@@ -220,7 +220,12 @@ SPLIT_K = {
     "backward": False,
     "without": ["dropout_p"],
     "page_sizes": [64, 128, 256],
-    "limits_with": {"cu_seqlens": {"without": ["window"]}, "causal": {"max_q_len": 16}, "window": {"max_q_len": 16}},
+    "limits_with": {
+        "cu_seqlens": {"without": ["window"]},
+        "cu_seqlens_q": {"without": ["causal"]},  # which needs as many queries in each sequence
+        "causal": {"max_q_len": 16},
+        "window": {"max_q_len": 16},
+    },
 }
 
 dispatched = backend(

@@ -84,6 +84,8 @@ class Spec(BaseSpec):
     one_sided_window: bool = False
     symmetric_window: bool = False
     backward: bool = True
+    bias_gradient: bool = True
+    float32_bias: bool = True
     page_sizes: tuple[int, ...] = (16, 1, 2, 3, 8, 32, 48, 64, 256)
     storages: tuple[str, ...] = get_args(Storage)
     exclusive: tuple[tuple[str, ...], ...] = ()

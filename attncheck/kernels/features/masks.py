@@ -118,7 +118,10 @@ BIAS_HOLES = KernelFeature(
 )
 BIAS_SHAPE = _shape_of("bias")
 BIAS_FLOAT32 = KernelFeature(
-    "bias_float32", fit=lambda draft, spec: draft.dtype != "float32", needs=("bias",), words="with a float32 bias"
+    "bias_float32",
+    fit=lambda draft, spec: spec.float32_bias and draft.dtype != "float32",
+    needs=("bias",),
+    words="with a float32 bias",
 )
 
 

@@ -30,7 +30,7 @@ DROPOUT_RAGGED = KernelFeature("dropout_ragged", values={True: 0.5}, simplest=(F
 def _fit_grads(draft: Draft, spec: Spec) -> tuple[str, ...]:
     if spec.approximate:
         return ()
-    return tuple(name for name in draft.grads if name != "bias" or draft.bias)
+    return tuple(name for name in draft.grads if name != "bias" or (draft.bias and spec.bias_gradient))
 
 
 GRADS = KernelFeature(
