@@ -69,6 +69,12 @@ def two_kernels(q, k, v, *, window=None, softcap=None, variant="general"):
     return zoo.plain(q, k, v, window=window, softcap=softcap)
 
 
+@attncheck.backend(limits_with={"bias": {"dtypes": ["float16"]}})
+def half_bias(q, k, v, *, mask=None, bias=None):
+    assert bias is None or q.dtype == torch.float16
+    return zoo.plain(q, k, v, mask=mask, bias=bias)
+
+
 DECLARATIONS = {
     "always_causal": {"causal_only": True},
     "insists_on_causal": {"causal_only": True},

@@ -7,11 +7,12 @@ import pytest
 import attncheck
 import limited
 from attncheck.harness.search.schedule import Schedule
-from attncheck.harness.trial import reference
+from attncheck.harness.trial import Step, reference
 from attncheck.kernels.case import Case
 from attncheck.kernels.discovery import Discovery, decorator_text
 from attncheck.kernels.generation.build import build
 from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.properties.masking import bool_equals_additive
 from harnessing import EVERY_FEATURE, CountedSearch, first_failure, spec_of
 
 
@@ -36,6 +37,12 @@ def test_the_limits_of_a_feature_a_variant_and_a_device_hold_there_alone(backend
     outcomes = search.summary().strength.core
     assert [outcomes[name] for name in ("the variant decode", "softcap", "window with backward")] == ["met"] * 3
     assert outcomes["head dim 128"] == "met" and "softcap with backward" not in outcomes
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float16", "passed"), ("float32", "unchecked")])
+def test_a_property_adds_no_feature_whose_limits_the_case_is_outside(backends, dtype, status):
+    step = Step(bool_equals_additive, Case(q_len=4, kv_len=4, head_dim=8, mask="random", dtype=dtype))
+    assert backends("limited:half_bias").attempt(step).status == status
 
 
 def test_a_feature_that_its_limits_leave_no_case_is_named():

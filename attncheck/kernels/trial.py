@@ -18,9 +18,11 @@ from attncheck.kernels.case import Case
 from attncheck.kernels.contract import Spec
 from attncheck.kernels.features import FIELD_OF_KEYWORD
 from attncheck.kernels.generation.build import stored, unstored
-from attncheck.kernels.generation.limits import fit
+from attncheck.kernels.generation.limits import breaks_a_features_limits, fit
 from attncheck.kernels.oracle.expected import ON_DEVICE_FROM, Answer, Expected, Range, expect, whichever_are_dropped
 from attncheck.kernels.pieces import answer_in_pieces, is_in_pieces
+
+RULED_OUT_BY_LIMITS = "the backend's limits rule out the changed call"
 
 
 def invariant(**conditions: Any) -> Callable[[Callable[[Trial], None]], Property]:
@@ -51,12 +53,17 @@ class Trial(BaseTrial):
             return self.call
         return unstored(self.case, self.spec, np.random.default_rng(self.case.seed))
 
+    def run(self, call: Any = None, *, judge: bool = True) -> Result:
+        if call and call.case != self.case and breaks_a_features_limits(call.case, self.spec):
+            self.skip(RULED_OUT_BY_LIMITS)
+        return super().run(call, judge=judge)
+
     def run_stored(self, dense: Call, *, judge: bool = True) -> Result:
         """Runs a call that was made from `dense`, through the case's own cache."""
         asked, allowed = dense.case, fit(dense.case.edit(empty_rows=True), self.spec)
         same_features = all(getattr(asked, name) == getattr(allowed, name) for name in FIELD_OF_KEYWORD.values())
         if not same_features or asked.lengths != allowed.lengths:
-            self.skip("the backend's limits rule out the changed call")
+            self.skip(RULED_OUT_BY_LIMITS)
         return self.run(stored(dense, self.rng), judge=judge)
 
     def expected(self, call: Call | None = None, grads: bool = True) -> Expected:

@@ -30,6 +30,12 @@ def _limited_features(case: Case, spec: Spec) -> list[str]:
     return [name for name in spec.limits_with or () if name not in spec.variants and case.has(FIELD_OF_NAME[name])]
 
 
+def breaks_a_features_limits(case: Case, spec: Spec) -> bool:
+    """For a call that a property has changed by hand, and so may have given another feature."""
+    names = _limited_features(case, spec)
+    return bool(names) and _fit(case, narrowed(spec, names)) != _fit(case, spec)
+
+
 def variant_for(case: Case, spec: Spec) -> str | None:
     """Its own, unless that one's limits rule it out. The first variant has none of its own."""
     if case.variant not in spec.variants:
