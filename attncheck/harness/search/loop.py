@@ -248,7 +248,8 @@ class Search:
 
     @property
     def wants_branches(self) -> bool:
-        return bool(self.turn and self.turn.is_deep_path)
+        paths = self.schedule.paths
+        return bool(self.turn and self.turn.is_deep_path and paths and paths.leads)
 
     def failed(self, tally: Tally, step: Step, failure: Failure) -> None:
         seen_at = self.elapsed
