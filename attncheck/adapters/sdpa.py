@@ -66,6 +66,7 @@ LOWER_RIGHT = {"causal": {"queries_within_keys": True}}  # with more queries, ca
 ON_GPU = ONE_MASK | {
     "device": "cuda",
     "layouts": UNIT_STRIDE,
+    "float32_bias": False,
     "limits_with": LOWER_RIGHT,
     "hint": "On a CPU, try --backend sdpa-flash or sdpa-math.",
 }
@@ -85,7 +86,20 @@ flash = backend(
     limits_with=LOWER_RIGHT | {"cuda": {"dtypes": HALF, "head_dims": range(1, 257)}},
     **ONE_MASK,
 )
-efficient = backend(sdpa, variants=["EFFICIENT_ATTENTION"], head_dims=range(8, 513, 8), gqa=False, **ON_GPU)
+efficient = backend(
+    sdpa,
+    variants=["EFFICIENT_ATTENTION"],
+    head_dims=range(8, 513, 8),
+    gqa=torch.__version__ >= "2.14",
+    mask_shapes=[shape for shape in Spec.mask_shapes if shape.endswith("k")],
+    **ON_GPU,
+)
 cudnn = backend(
-    sdpa, dtypes=HALF, variants=["CUDNN_ATTENTION"], head_dims=range(8, 129, 8), bias_gradient=False, **ON_GPU
+    sdpa,
+    dtypes=HALF,
+    variants=["CUDNN_ATTENTION"],
+    head_dims=range(8, 129, 8),
+    bias_gradient=False,
+    mask_shapes=[shape for shape in Spec.mask_shapes if len(shape) in (2, 4) and shape.endswith("k")],
+    **ON_GPU,
 )
