@@ -142,7 +142,7 @@ def _plot(results, path):
         axes.axhline(len(rows), color="grey", linestyle=":", linewidth=1)
         axes.set(xscale="log", xlabel=unit)
     panels[0].set(ylabel=f"faults caught, of {len(rows)}")
-    panels[-1].legend(loc="lower right")
+    panels[0].legend(loc="upper left")
     pyplot.savefig(path, dpi=110)
 
 
