@@ -46,7 +46,9 @@ specs = st.builds(
     exclusive=st.lists(st.lists(st.sampled_from(list(FIELD_OF_NAME)), min_size=2, max_size=4).map(tuple), max_size=3),
     only_with=st.dictionaries(st.sampled_from(list(FIELD_OF_KEYWORD)), st.sampled_from(["causal", "window", "mask"])),
     **dict.fromkeys(("gqa", "equal_lengths", "equal_head_dims", "contiguous", "one_sided_window"), st.booleans()),
-    **dict.fromkeys(("positive_scale", "empty_sequences", "bias_gradient", "float32_bias"), st.booleans()),
+    **dict.fromkeys(
+        ("positive_scale", "empty_sequences", "equal_queries", "bias_gradient", "float32_bias"), st.booleans()
+    ),
     **dict.fromkeys(("causal_only", "symmetric_window", "queries_within_keys", "freed_behind_window"), st.booleans()),
 ).filter(lambda spec: not contradiction_in(spec))
 limited_cases = specs.flatmap(lambda spec: st.tuples(st.just(spec), cases(spec, largest=5000)))
@@ -64,6 +66,7 @@ def test_any_case_is_moved_inside_the_limits_in_one_step(spec, case):
     assert not spec.head_dims or {fitted.head_dim, fitted.out_dim} <= set(spec.head_dims)
     assert not spec.causal_only or fitted.causal
     assert not spec.queries_within_keys or all(queries <= keys for queries, keys in fitted.lengths)
+    assert not spec.equal_queries or len({queries for queries, _ in fitted.lengths}) == 1
     assert spec.bias_gradient or "bias" not in fitted.grads
     assert spec.float32_bias or not fitted.bias_float32
     assert not spec.max_width or fitted.q_heads * fitted.head_dim <= spec.max_width

@@ -222,8 +222,7 @@ SPLIT_K = {
     "page_sizes": [64, 128, 256],
     "limits_with": {
         "cu_seqlens": {"without": ["window"]},
-        "cu_seqlens_q": {"without": ["causal"]},  # which needs as many queries in each sequence
-        "causal": {"max_q_len": 16},
+        "causal": {"max_q_len": 16, "equal_queries": True},
         "window": {"max_q_len": 16},
     },
 }

@@ -18,7 +18,8 @@ COUNTS = ("head_dims", "page_sizes", "length_multiple", "max_q_len", "max_kv_len
 LIMITS = (
     "dtypes", "head_dims", "page_sizes", "storages", "gqa", "backward", "without", "equal_lengths",
     "queries_within_keys", "equal_head_dims", "causal_only", "one_sided_window", "symmetric_window", "exclusive",
-    "only_with", "max_q_len", "max_kv_len", "max_width", "empty_sequences", "contiguous", "layouts", "mask_shapes",
+    "only_with", "max_q_len", "max_kv_len", "max_width", "empty_sequences", "equal_queries", "contiguous",
+    "layouts", "mask_shapes",
 )  # fmt: skip
 CHOICES: dict[str, tuple[Any, ...]] = {
     "layout": ("bhsd", "bshd"),
@@ -76,6 +77,7 @@ class Spec(BaseSpec):
     max_kv_len: int | None = None
     max_width: int | None = None
     empty_sequences: bool = True
+    equal_queries: bool = False
     contiguous: bool = False
     layouts: tuple[str, ...] = get_args(Layout)
     mask_shapes: tuple[str, ...] = get_args(MaskShape)

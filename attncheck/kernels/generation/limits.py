@@ -130,7 +130,7 @@ def _allowed_length(length: int, most: int | None, spec: Spec) -> int:
 
 def _shortest(spec: Spec) -> int:
     """Of packed sequences."""
-    return 0 if spec.empty_sequences else 1
+    return 0 if spec.empty_sequences and not spec.equal_queries else 1
 
 
 def _fewest_keys(draft: Draft, features: list[KernelFeature], q_len: int, spec: Spec) -> int:
@@ -171,6 +171,8 @@ def _fit_lengths(draft: Draft, spec: Spec) -> None:
 def _fit_query_counts(draft: Draft, spec: Spec) -> None:
     """Each sequence's queries are its last tokens, and some sequence has one."""
     counts = [_allowed_length(max(count, _shortest(spec)), draft.q_len, spec) for count in draft.q_lens]
+    if spec.equal_queries:
+        counts = [max(counts)] * len(counts)
     if not any(counts):
         counts[0] = spec.length_multiple
     draft.q_lens, draft.q_len = tuple(counts), max(counts)
@@ -183,6 +185,9 @@ def _fit_query_counts(draft: Draft, spec: Spec) -> None:
 def _fit_sequences(draft: Draft, spec: Spec) -> None:
     features, sequences = features_on(draft), []
     keys_follow_queries = spec.equal_lengths or "cu_seqlens_k" not in spec.keywords
+    if spec.equal_queries:
+        most = max(queries for queries, _ in draft.sequences)
+        draft.sequences = [(most, keys) for _, keys in draft.sequences]
     for lengths in draft.sequences:
         q_len, kv_len = (max(length, _shortest(spec)) for length in lengths)
         q_len = _allowed_length(q_len, spec.max_q_len, spec)
